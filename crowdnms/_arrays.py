@@ -1,0 +1,62 @@
+"""The few steps that differ between NumPy and torch. Code that serves both takes a `Library`."""
+
+import sys
+from typing import Any, TypeAlias
+
+import numpy as np
+
+Array: TypeAlias = Any  # a NumPy array or a tensor; as an argument, also nested lists
+
+
+def is_tensor(value: object) -> bool:
+    torch = sys.modules.get("torch")  # whoever holds a tensor has imported torch
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+class Library:
+    """NumPy on the host. `_torch.TensorLibrary` is its counterpart on a device."""
+
+    xp: Any = np
+
+    def convert(self, name: str, value: Any) -> Array:
+        if is_tensor(value):
+            from . import _torch
+
+            _torch.check_device(name, value, "cpu")
+            return _torch.to_numpy(name, value)
+        try:
+            array = np.asarray(value)
+        except (ValueError, TypeError, RuntimeError) as error:
+            raise ValueError(f"{name} is not a regular array of numbers: {error}") from None
+        if array.dtype.kind not in "biuf":
+            found = f"dtype {array.dtype}" if array.ndim else repr(value)[:80]
+            raise TypeError(f"{name} must hold real numbers, got {found}")
+        return array
+
+    def kind(self, array: Array) -> str:
+        """'f' for floats, 'b' for booleans, and 'i' or 'u' for integers."""
+        return array.dtype.kind
+
+    def cast(self, array: Array, dtype: Any) -> Array:
+        """Return `array` in `dtype`, contiguous and aligned, with a copy only where needed."""
+        if array.dtype == dtype and array.flags.c_contiguous and array.flags.aligned:
+            return array
+        with np.errstate(all="ignore"):  # what overflows is reported as a bad value
+            return array.astype(dtype, order="C")
+
+    def take_rows(self, array: Array, rows: Array) -> Array:
+        """array[..., rows, :] for each image."""
+        if rows.ndim == 1:
+            return array.take(rows, axis=0)
+        return array[np.arange(len(array))[:, None], rows]
+
+
+NUMPY = Library()
+
+
+def library_of(boxes: Any) -> Library:
+    if is_tensor(boxes):
+        from . import _torch
+
+        return _torch.TensorLibrary(boxes.device)
+    return NUMPY

@@ -1,0 +1,173 @@
+"""Checks the options of a call, and reduces the five methods to the one rule that backends read."""
+
+import functools
+import math
+import numbers
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from . import _core
+
+# cpp/engine.hpp numbers these the same way.
+HARD, DECAY, NOH, MA = range(4)
+DECAYS = ("hard", "linear", "gaussian")
+BOX_FORMATS = ("xyxy", "xywh", "cxcywh")
+
+# Each method's own options, in the order that `check_options` takes them.
+_PARAMETERS = {
+    "greedy": (),
+    "drop_in": (),
+    "soft": ("sigma",),
+    "adaptive": ("sigma",),
+    "noh": ("sigma", "density_threshold", "nearby_sigma", "rescue_weight"),
+    "ma": ("c1", "c2", "c3", "weak_suppression"),
+}
+
+
+class Rule(NamedTuple):
+    """What a backend needs to know. Every number is already rounded to the arithmetic dtype."""
+
+    kind: int
+    decay: int  # a position in DECAYS
+    box_format: int  # a position in BOX_FORMATS
+    adaptive_gate: bool  # the gate is N_m, not N_t
+    allow_inverted: bool
+    check_values: bool
+    gate: float  # N_t
+    shrink: float  # the share of its size that a box loses on each side to leave its core
+    score_floor: float
+    sigma: float
+    density_threshold: float
+    nearby_spread: float  # 2 * nearby_sigma ** 2
+    rescue_weight: float  # above 1 if there is no rescue
+    c1: float
+    c2: float
+    c3: float
+
+
+class Options(NamedTuple):
+    method: str
+    backend: str | None
+    max_detections: int | None
+    rules: dict[int, Rule]  # by the dtype's size in bytes
+    plan: _core.Plan  # the same, for C++
+    direct: bool  # host arrays go to C++
+
+    @property
+    def columns(self) -> tuple[str | None, ...]:
+        """The caller's names for boxes, scores, density, extra and classes; None where unused."""
+        density = "density" if self.method in ("adaptive", "noh", "ma") else None
+        extra = {"noh": "nearby", "ma": "count"}.get(self.method)
+        return "boxes", "scores", density, extra, "idxs" if self.method == "drop_in" else "classes"
+
+
+def real_number(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, got {value!r}")
+    if not low <= value <= high:  # type: ignore[operator]
+        raise ValueError(f"{name} must be in [{low:g}, {high:g}], got {value!r}")
+    return float(value)
+
+
+def whole_number(name: str, value: Any, low: int, high: int = 2**63 - 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    if not low <= int(value) <= high:
+        bound = f"at least {low}" if int(value) < low else f"at most {high}"
+        raise ValueError(f"{name} must be {bound}, got {value!r}")
+    return int(value)
+
+
+def one_of(name: str, value: Any, choices: Collection[str | None]) -> Any:
+    if not isinstance(value, str | None) or value not in choices:
+        error = ValueError if isinstance(value, str) else TypeError
+        raise error(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
+    return value
+
+
+def _positive(name: str, value: Any) -> float:
+    if real_number(name, value) <= 0:
+        raise ValueError(f"{name} must be above 0, got {value!r}")
+    return float(value)
+
+
+def _flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} must be True or False, got {value!r}")
+    return bool(value)
+
+
+def _round(rule: Rule, dtype: Any) -> Rule:
+    limits = np.finfo(dtype)
+    with np.errstate(over="ignore", under="ignore"):
+        rounded = {
+            name: dtype(getattr(rule, name))
+            for name in ("gate", "score_floor", "density_threshold", "rescue_weight")
+        }
+        # These divide or are exponents, so they must round neither to 0 nor to infinity.
+        for name in ("sigma", "nearby_spread", "c1", "c2", "c3"):
+            rounded[name] = np.clip(dtype(getattr(rule, name)), limits.tiny, limits.max)
+        if rule.allow_inverted:  # the drop-ins hit at u > threshold, that is u >= the next number
+            rounded["gate"] = np.nextafter(rounded["gate"], dtype(2))
+    gate = float(rounded["gate"])
+    # The slack covers the IoU's rounding. Below 1e-6 a core is the whole box.
+    rounded["shrink"] = dtype(gate / (1 + gate) * (1 - 1e-5) if gate > 1e-6 else 0)
+    return Rule._make(float(rounded[k]) if k in rounded else v for k, v in rule._asdict().items())
+
+
+def check_options(*given: Any) -> Options:
+    """Check (method, iou_threshold, score_threshold, max_detections, box_format, backend,
+    check_values, decay, *the method's own options). A scalar array counts as its number."""
+    try:
+        return remembered_options(*given)
+    except TypeError:  # an array, or an unhashable value that the checks will name
+        plain = [value.item() if getattr(value, "ndim", None) == 0 else value for value in given]
+    return remembered_options.__wrapped__(*plain)
+
+
+@functools.lru_cache(maxsize=256, typed=True)
+def remembered_options(
+    method: str,
+    iou_threshold: Any,
+    score_threshold: Any,
+    max_detections: Any,
+    box_format: Any,
+    backend: Any,
+    check_values: Any,
+    decay: Any,
+    *parameters: Any,
+) -> Options:
+    own = dict(zip(_PARAMETERS[method], parameters, strict=False))
+    one_of("decay", decay, DECAYS)
+    is_hard = method in ("greedy", "drop_in") or (method == "adaptive" and decay == "hard")
+    least_score = -math.inf if is_hard else 0.0
+    score_floor = least_score if score_threshold is None else score_threshold
+    weak_suppression = _flag("weak_suppression", own.get("weak_suppression", True))
+    nearby_sigma = _positive("nearby_sigma", own.get("nearby_sigma", 1))
+    rescue = own.get("rescue_weight")
+    rule = Rule(
+        kind=HARD if is_hard else {"noh": NOH, "ma": MA}.get(method, DECAY),
+        decay=DECAYS.index(decay),
+        box_format=BOX_FORMATS.index(one_of("box_format", box_format, BOX_FORMATS)),
+        adaptive_gate=method == "adaptive" or not weak_suppression,
+        allow_inverted=method == "drop_in",
+        check_values=_flag("check_values", check_values),
+        gate=real_number("iou_threshold", iou_threshold, 0, 1),
+        shrink=0.0,
+        score_floor=real_number("score_threshold", score_floor, least_score),
+        sigma=_positive("sigma", own.get("sigma", 1)),
+        density_threshold=real_number("density_threshold", own.get("density_threshold", 0), 0, 1),
+        nearby_spread=2 * nearby_sigma * nearby_sigma,
+        rescue_weight=2.0 if rescue is None else real_number("rescue_weight", rescue, 0, 1),
+        c1=_positive("c1", own.get("c1", 1)),
+        c2=real_number("c2", own.get("c2", 1), 1),
+        c3=real_number("c3", own.get("c3", 1), 1),
+    )
+    if max_detections is not None:
+        max_detections = whole_number("max_detections", max_detections, 0)
+    one_of("backend", backend, (None, "cpp", "triton", "reference"))
+    rules = {4: _round(rule, np.float32), 8: _round(rule, np.float64)}
+    plan = _core.Plan(rules[4], rules[8], -1 if max_detections is None else max_detections)
+    return Options(method, backend, max_detections, rules, plan, backend in (None, "cpp"))

@@ -1,0 +1,1 @@
+"""Triton kernels. Importing this package needs torch and Triton."""
