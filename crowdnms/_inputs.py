@@ -29,15 +29,17 @@ def arithmetic_dtype(library: Library, boxes: Array, scores: Array = None) -> An
     return library.xp.float64 if wide else library.xp.float32
 
 
-def shape_boxes(library: Library, name: str, boxes: Any) -> Array:
+def shape_boxes(library: Library, name: str, boxes: Any, batch: bool = True) -> Array:
+    """With `batch=False` the rows are a flat table, perhaps of many images."""
     boxes = library.convert(name, boxes)
     if library.kind(boxes) == "b":
         raise TypeError(f"{name} must hold real numbers, got booleans")
     if boxes.shape == (0,):
         return boxes.reshape(0, 4)
-    if boxes.ndim not in (2, 3) or boxes.shape[-1] != 4:
-        raise ValueError(f"{name} must have shape [N, 4] or [B, N, 4], got {list(boxes.shape)}")
-    if boxes.shape[-2] > _core.MAX_BOXES:
+    if boxes.ndim not in (2, 2 + batch) or boxes.shape[-1] != 4:
+        wanted = "[N, 4] or [B, N, 4]" if batch else "[N, 4]"
+        raise ValueError(f"{name} must have shape {wanted}, got {list(boxes.shape)}")
+    if batch and boxes.shape[-2] > _core.MAX_BOXES:
         raise ValueError(
             f"{name} has {boxes.shape[-2]:,} rows in one image; the limit is {_core.MAX_BOXES:,}"
         )

@@ -4,7 +4,8 @@ N is the number of boxes in an image, B the number of images and K the number ke
 are spelled out in each signature so that editors show them and calls stay cheap.
 """
 
-from typing import Literal
+from collections.abc import Callable
+from typing import Literal, NamedTuple
 
 from ._arrays import Array
 from ._dispatch import NMSResult, run
@@ -186,3 +187,18 @@ def batched_nms(boxes: Array, scores: Array, idxs: Array, iou_threshold: float) 
     """A drop-in for `torchvision.ops.batched_nms`: `nms` within each label of `idxs`."""
     given = "drop_in", iou_threshold, None, None, "xyxy", None, True, "hard"
     return run(boxes, scores, None, None, idxs, given).indices
+
+
+class Method(NamedTuple):
+    title: str
+    function: Callable[..., NMSResult]
+    attributes: tuple[str, ...]  # what it takes after boxes and scores
+
+
+METHODS = {
+    "greedy": Method("Greedy NMS", greedy_nms, ()),
+    "soft": Method("Soft-NMS", soft_nms, ()),
+    "adaptive": Method("Adaptive-NMS", adaptive_nms, ("density",)),
+    "noh": Method("NOH-NMS", noh_nms, ("density", "nearby")),
+    "ma": Method("MA-NMS", ma_nms, ("density", "count")),
+}

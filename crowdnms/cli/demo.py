@@ -1,0 +1,61 @@
+"""`crowdnms demo` and `crowdnms scenes`: the commands that need no data."""
+
+import argparse
+import importlib.util
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .._methods import METHODS
+from ..evaluation import Detections, Labels, Setting, suppress_all
+from ..evaluation.matching import FALSE, FOUND
+from ..evaluation.metrics import Evaluation
+from ..scenes import generate, render, write_data_set
+from .common import add_command, format_table, natural
+
+
+def add_commands(commands: Any) -> None:
+    parser = add_command(commands, demo)
+    parser.add_argument("--out", type=Path, default=Path("crowdnms-demo.png"), help="the picture")
+    parser.add_argument("--seed", type=natural, default=0)
+    parser.add_argument("--people", type=natural, default=60)
+    parser.add_argument("--confidence", type=float, default=0.3, help="the score that counts")
+
+    parser = add_command(commands, scenes)
+    parser.add_argument("folder", type=Path, metavar="FOLDER")
+    parser.add_argument("--images", type=natural, default=200)
+    parser.add_argument("--seed", type=natural, default=0)
+
+
+def demo(arguments: argparse.Namespace) -> None:
+    """Run the five methods on a simulated crowd, and draw the results."""
+    scene = generate(arguments.seed, arguments.people)
+    labels = Labels("scene", scene.people, sizes={"scene": scene.size})
+    candidates = Detections.from_images({"scene": scene.candidates})
+    rows, matchings = [], {}
+    for name, method in METHODS.items():
+        setting = Setting(name, {"score_threshold": arguments.confidence})
+        runs = [suppress_all(candidates, setting, None) for _ in range(21)]
+        matching = matchings[method.title] = Evaluation(labels, runs[0][0], None, True).matching
+        counts = (matching.status == FOUND).sum(), (matching.status == FALSE).sum()
+        rows.append([method.title, *map(str, counts), f"{np.median([r[1] for r in runs]) * 1e6:.0f}"])
+
+    title = (
+        f"Simulated scene and attributes: {len(labels)} people, {len(candidates):,} candidates, "
+        f"confidence {arguments.confidence}"
+    )
+    print(title, format_table(["method", "people found", "false boxes", "time (µs)"], rows), sep="\n\n")
+    if importlib.util.find_spec("matplotlib") is None:
+        print('\nThe picture needs matplotlib; in the crowdnms folder run: pip install -e ".[eval]"')
+        return
+    from ..evaluation.pictures import draw_side_by_side
+
+    draw_side_by_side(arguments.out, matchings, title, np.asarray(render(scene)))
+    print(f"\nSaved {arguments.out}")
+
+
+def scenes(arguments: argparse.Namespace) -> None:
+    """Write a small simulated data set, to try the other commands on."""
+    write_data_set(arguments.folder, arguments.images, arguments.seed)
+    print(f"Wrote {arguments.images} simulated images and their labels to {arguments.folder}")

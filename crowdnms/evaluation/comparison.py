@@ -1,0 +1,121 @@
+"""Runs NMS methods over a set of candidates, and scores each."""
+
+import dataclasses
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from .._methods import METHODS
+from .._options import one_of
+from .data import Detections, Labels
+from .metrics import Evaluation
+
+
+@dataclasses.dataclass(frozen=True)
+class Setting:
+    """A method and its keyword options. `count_shift` is added to MA's count, and with
+    `zero_attributes` MA runs on density 0 and count 0."""
+
+    method: str
+    options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    count_shift: float = 0
+    zero_attributes: bool = False
+
+    def columns(self, candidates: Detections) -> tuple[str, ...]:
+        """The names of the attributes that it reads."""
+        if self.zero_attributes:
+            return ()
+        names = METHODS[one_of("method", self.method, METHODS)].attributes
+        has_overlap = self.method == "noh" and candidates.overlap is not None
+        return ("overlap", "nearby") if has_overlap else names
+
+    def lacks(self, candidates: Detections) -> str:
+        """What the candidates would need for this to run; empty if they have it."""
+        needs = [name for name in self.columns(candidates) if getattr(candidates, name) is None]
+        if self.method not in ("greedy", "adaptive") and (candidates.scores < 0).any():
+            needs.append("scores of at least 0, not logits")
+        return " and ".join(needs)
+
+    def call(self, candidates: Detections) -> str:
+        """The same as Python, ready to paste."""
+        attributes = ["0", "0"] if self.zero_attributes else list(self.columns(candidates))
+        if self.count_shift:
+            attributes[1] += f" {'-' if self.count_shift < 0 else '+'} {abs(self.count_shift)}"
+        options = [f"{name}={value!r}" for name, value in self.options.items()]
+        return f"crowdnms.{self.method}_nms({', '.join(['boxes', 'scores', *attributes, *options])})"
+
+
+# The rows of the MA-NMS paper's Table 3 between its baseline (greedy) and the full method (ma).
+ABLATION = {
+    "ma_strong": Setting("ma", {"weak_suppression": False, "c2": 1, "c3": 1}),
+    "ma_strong_weak": Setting("ma", {"c2": 1, "c3": 1}),
+    "ma_strong_factors": Setting("ma", {"weak_suppression": False}),
+}
+
+
+def default_settings(candidates: Detections, ablation: bool = False) -> dict[str, Setting]:
+    """Each method that the candidates allow. MA runs on zeros if it has no attributes."""
+    settings = {method: Setting(method) for method in METHODS} | (ABLATION if ablation else {})
+    if candidates.density is None or candidates.count is None:
+        for name, setting in settings.items():
+            settings[name] = dataclasses.replace(setting, zero_attributes=setting.method == "ma")
+    return {name: setting for name, setting in settings.items() if not setting.lacks(candidates)}
+
+
+def suppress_all(
+    candidates: Detections, setting: Setting, max_detections: int | None = 100
+) -> tuple[Detections, float]:
+    """Run NMS image by image. Returns what is kept, and the mean seconds of a call."""
+    if needs := setting.lacks(candidates):
+        raise ValueError(f"{setting.method} needs {needs}")
+    function = METHODS[setting.method].function
+    columns = [candidates.boxes, candidates.scores]
+    columns += [getattr(candidates, name) for name in setting.columns(candidates)]
+    columns += [np.zeros_like(candidates.scores)] * 2 * setting.zero_attributes
+    if setting.method == "ma":
+        columns[3] = columns[3] + setting.count_shift
+    options = {"max_detections": max_detections, **setting.options}
+    function(*(column[:0] for column in columns), **options)  # the first call prepares the options
+    kept_rows, kept_scores, seconds = [np.zeros(0, np.int64)], [candidates.scores[:0]], 0.0
+    for rows in candidates.rows_by_image():
+        arguments = [column.take(rows, axis=0) for column in columns]
+        start = time.perf_counter()
+        indices, scores = function(*arguments, **options)
+        seconds += time.perf_counter() - start
+        kept_rows.append(rows[indices])
+        kept_scores.append(scores)
+    kept = candidates.take(np.concatenate(kept_rows))
+    kept.scores = np.concatenate(kept_scores)
+    return kept, seconds / max(len(candidates.ids), 1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    setting: Setting
+    metrics: dict[str, float]  # as `evaluate` returns them
+    seconds: float  # of NMS, per image
+    count_error: float  # mean absolute error in people per image, at `confidence`
+    confidence: float
+    evaluation: Evaluation = dataclasses.field(repr=False)
+
+
+def compare(
+    labels: Labels,
+    candidates: Detections,
+    settings: Mapping[str, Setting] | None = None,
+    protocol: str | None = None,
+    *,
+    clip: bool = True,
+    max_detections: int | None = 100,
+) -> dict[str, Outcome]:
+    """Run and score each setting; by default, every method that the candidates allow."""
+    candidates = candidates.aligned(labels)
+    outcomes = {}
+    for name, setting in (default_settings(candidates) if settings is None else settings).items():
+        kept, seconds = suppress_all(candidates, setting, max_detections)
+        evaluation = Evaluation(labels, kept, protocol, clip)
+        counting = evaluation.counting_error()
+        outcomes[name] = Outcome(setting, evaluation.metrics(), seconds, *counting, evaluation)
+    return outcomes

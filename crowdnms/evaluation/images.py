@@ -1,0 +1,77 @@
+"""Finds and opens image files. Pixels and sizes are those of the upright, EXIF-rotated image."""
+
+import collections
+import contextlib
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path, PurePosixPath
+
+import numpy as np
+from PIL import ExifTags, Image, ImageOps
+
+from .data import Labels
+from .files import PathLike
+
+SUFFIXES = {".bmp", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp"}
+
+
+def list_images(source: PathLike) -> list[Path]:
+    """The file itself, or the images at any depth in a folder, hidden ones left out."""
+    if not Path(source).is_dir():
+        Path(source).stat()  # names what is missing
+        return [Path(source)]
+    found = []
+    for folder, subfolders, names in os.walk(source, followlinks=True):
+        subfolders[:] = [name for name in subfolders if not name.startswith(".")]
+        found += [Path(folder, name) for name in names if not name.startswith(".")]
+    return sorted(path for path in found if path.suffix.lower() in SUFFIXES)
+
+
+def find_images(source: PathLike, labels: Labels, ids: Sequence[str] | None = None) -> list[Path]:
+    """The file of each labelled image, or of those in `ids`. All that are missing are counted."""
+    by_stem = collections.defaultdict(list)
+    for path in list_images(source):
+        by_stem[path.stem].append(path)
+    paths, missing = [], []
+    for image in labels.ids if ids is None else ids:
+        name = PurePosixPath(labels.file_names.get(image, image).replace("\\", "/"))
+        found = by_stem[name.stem if name.suffix.lower() in SUFFIXES else name.name]
+        if len(found) > 1:  # tell them apart by as much of the path as the labels give
+            tails = (name.parts, (*name.parts[:-1], name.name + found[0].suffix))
+            found = [path for path in found if path.parts[-len(name.parts) :] in tails] or found
+        if len(found) > 1:
+            raise ValueError(f"image {image!r} could be {found[0]} or {found[1]}")
+        paths += found
+        missing += [] if found else [str(name)]
+    if missing:
+        examples = ", ".join(map(repr, missing[:5]))
+        raise ValueError(f"{source} lacks {len(missing)} of the labelled images, such as {examples}")
+    return paths
+
+
+@contextlib.contextmanager
+def _opened(path: PathLike) -> Iterator[Image.Image]:
+    try:
+        with Image.open(path) as image:
+            yield image
+    except (OSError, SyntaxError, Image.DecompressionBombError) as error:
+        raise ValueError(f"{path}: cannot be read as an image: {error}") from None
+
+
+def as_rgb(image: Image.Image) -> Image.Image:
+    image = ImageOps.exif_transpose(image)
+    if image.mode.startswith("I;16"):  # `convert` would clip these to white
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    return image.convert("RGB")
+
+
+def open_image(path: PathLike) -> Image.Image:
+    with _opened(path) as image:
+        return as_rgb(image)
+
+
+def image_size(path: PathLike) -> tuple[int, int]:
+    with _opened(path) as image:
+        # The base method reads only the header; PNG's own would decode the pixels.
+        is_turned = Image.Image.getexif(image).get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+        return (image.height, image.width) if is_turned else image.size

@@ -1,0 +1,112 @@
+"""Searches each method's options on the first images, and scores the winners on the rest."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from .._options import one_of, real_number
+from .comparison import Outcome, Setting, compare, default_settings, suppress_all
+from .data import Detections, Labels
+from .metrics import HIGHER_IS_BETTER, METRICS, Evaluation
+
+_THRESHOLDS = {"iou_threshold": (0.3, 0.35, 0.4, 0.45, 0.5, 0.55, 0.6, 0.65, 0.7, 0.75, 0.8)}
+# Each value is a set of options, since sigma means nothing without its decay.
+_DECAYS = [{"decay": "hard"}, {"decay": "linear"}]
+_DECAYS += [{"decay": "gaussian", "sigma": sigma} for sigma in (0.1, 0.2, 0.3, 0.5, 0.8)]
+_GRIDS: dict[str, dict[str, Any]] = {
+    "greedy": _THRESHOLDS,
+    "soft": {"decay": _DECAYS[1:], "iou_threshold": (0, 0.2, *_THRESHOLDS["iou_threshold"])},
+    "adaptive": {**_THRESHOLDS, "decay": _DECAYS},
+    "noh": {
+        **_THRESHOLDS,
+        "nearby_sigma": (0.1, 0.15, 0.2, 0.3, 0.4),
+        "density_threshold": (0.1, 0.2, 0.3, 0.4, 0.5),
+        "rescue_weight": (None, 0.2, 0.4, 0.6, 0.8),
+        "decay": _DECAYS,
+    },
+    "ma": {
+        "count_shift": (-1, -0.5, 0, 0.5, 1),
+        **_THRESHOLDS,
+        "c1": (1, 2, 4, 6, 8, 12),
+        "c2": (1, 2, 3, 6, 12),
+        "c3": (1, 2, 4, 8),
+        "weak_suppression": (True, False),
+    },
+}
+_SWEEPS = 2
+
+
+def _changed(setting: Setting, name: str, value: Any) -> Setting:
+    if name == "count_shift":
+        return dataclasses.replace(setting, count_shift=value)
+    options = {k: v for k, v in setting.options.items() if (name, k) != ("decay", "sigma")}
+    return dataclasses.replace(setting, options=options | (value if name == "decay" else {name: value}))
+
+
+def _search(start: Setting, loss: Callable[[Setting], float], tick: Callable[[], Any]) -> Setting:
+    """Coordinate descent. A change must be strictly better, so ties keep the defaults."""
+    best, least = start, loss(start)
+    tried = [start]
+    for _ in range(_SWEEPS):
+        for name, values in _GRIDS[start.method].items():
+            for value in values:
+                trial = _changed(best, name, value)
+                if trial not in tried and name not in start.options:
+                    tried.append(trial)
+                    if (trial_loss := loss(trial)) < least:
+                        best, least = trial, trial_loss
+                tick()
+    return best
+
+
+def tuning_split(labels: Labels, fraction: float) -> int:
+    """How many images, from the first, are for tuning. Neighbouring video frames are near copies,
+    so a random split would flatter the result."""
+    if len(labels.ids) < 2:
+        raise ValueError("tuning needs at least 2 images: some to tune on and some to report on")
+    if real_number("fraction", fraction, 0, 1) in (0, 1):
+        raise ValueError(f"the share of images to tune on must be between 0 and 1, got {fraction}")
+    return min(max(int(fraction * len(labels.ids)), 1), len(labels.ids) - 1)
+
+
+def tune(
+    labels: Labels,
+    candidates: Detections,
+    settings: Mapping[str, Setting] | None = None,
+    protocol: str | None = None,
+    *,
+    metric: str | None = None,
+    fraction: float = 0.5,
+    clip: bool = True,
+    max_detections: int | None = 100,
+    progress: bool = False,
+) -> dict[str, Outcome]:
+    """Tune on the first `fraction` of the images, and return the winners' outcomes on the rest.
+
+    `metric` is one of the protocol's (by default the first), or "count" for the counting error.
+    Options that a setting already names stay fixed.
+    """
+    from tqdm import tqdm
+
+    names = METRICS[one_of("protocol", protocol or labels.protocol, METRICS)]
+    goal = one_of("metric", metric or names[0], (*names, "count"))
+    candidates = candidates.aligned(labels)
+    settings = default_settings(candidates) if settings is None else settings
+    split, end = tuning_split(labels, fraction), len(labels.ids)
+    early_labels, early_candidates = labels.part(0, split), candidates.part(0, split)
+
+    def loss(setting: Setting) -> float:
+        kept, _ = suppress_all(early_candidates, setting, max_detections)
+        evaluation = Evaluation(early_labels, kept, protocol, clip)
+        value = evaluation.counting_error()[0] if goal == "count" else evaluation.metric(goal)
+        if math.isnan(value):
+            raise ValueError(f"the first {split} images have nobody to measure {goal!r} on")
+        return -value if goal in HIGHER_IS_BETTER else value
+
+    grids = [_GRIDS[setting.method] for setting in settings.values()]
+    trials = _SWEEPS * sum(len(values) for grid in grids for values in grid.values())
+    with tqdm(total=trials, desc=f"tuning for {goal}", disable=not progress, leave=False) as bar:
+        winners = {name: _search(setting, loss, bar.update) for name, setting in settings.items()}
+    late = labels.part(split, end), candidates.part(split, end)
+    return compare(*late, winners, protocol, clip=clip, max_detections=max_detections)

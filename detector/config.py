@@ -1,0 +1,152 @@
+"""Everything that decides a model and its training. A checkpoint carries a copy."""
+
+import dataclasses
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+Count = Annotated[int, msgspec.Meta(ge=1)]
+Whole = Annotated[int, msgspec.Meta(ge=0)]
+Positive = Annotated[float, msgspec.Meta(gt=0)]
+Weight = Annotated[float, msgspec.Meta(ge=0)]
+Share = Annotated[float, msgspec.Meta(ge=0, le=1)]
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    """The defaults are the MA-NMS paper's CrowdHuman recipe."""
+
+    # Model
+    backbone: str = "resnet50.a1_in1k"  # a timm name
+    pretrained: bool = True  # start from ImageNet weights, with frozen batch norm
+    frozen_stride: Whole = 4  # pretrained layers up to this stride do not train
+    strides: tuple[Count, ...] = (4, 8, 16, 32)  # of the FPN's levels
+    channels: Count = 256
+    head_width: Count = 1024
+    pool_size: Count = 7
+    pool_samples: Count = 2  # RoIAlign's sampling ratio
+    context_dilation: Count = 2
+    # Square roots of anchor areas, for each level. One more entry adds a level for the RPN alone.
+    anchor_sizes: tuple[tuple[Positive, ...], ...] = ((32,), (64,), (128,), (256,), (512,))
+    anchor_ratios: tuple[Positive, ...] = (1, 2, 3)  # height over width
+
+    # Input
+    short_side: Count | None = 800  # None scales every image by `scale`
+    long_side: Count = 1400
+    scale: Positive = 1.0
+    clip: bool = False  # clip labels and outputs to the image
+
+    # Proposals
+    anchors_per_level: Count = 2000  # that go into the proposals' NMS
+    proposal_iou: Share = 0.7
+    proposals: Count = 1000
+    foreground_iou: Share = 0.5
+    background_iou: Share = 0.5
+    sampled_anchors: Count = 256
+    sampled_proposals: Count = 512
+
+    # Losses
+    density_weight: Weight = 2.0
+    count_weight: Weight = 0.5
+    nearby_weight: Weight = 1.0
+
+    # Schedule
+    optimizer: Literal["sgd", "adamw"] = "sgd"
+    learning_rate: Positive = 0.04
+    weight_decay: Weight = 1e-4
+    max_gradient_norm: Positive = 35.0
+    steps: Count = 39_979
+    warmup_steps: Whole = 800
+    milestones: tuple[Count, ...] | None = (18_750, 28_125)  # None is a cosine decay
+    batch_size: Count = 16  # images per step, over all processes
+    images_per_pass: Count = 2  # in one process at a time; gradients accumulate to the batch
+    seed: Whole = 0
+
+    # Augmentation, beyond flips
+    crop: tuple[Count, Count] | None = None  # width, height
+    zoom: Annotated[float, msgspec.Meta(ge=1)] = 1.0  # scales vary from 1 / zoom to zoom
+    colour_jitter: Share = 0.0
+    blend: Share = 0.0
+
+    def __post_init__(self) -> None:
+        extra_levels = len(self.anchor_sizes) - len(self.strides)
+        if not self.strides or extra_levels not in (0, 1):
+            raise ValueError("anchor_sizes needs an entry for each stride, and may have one more")
+        if len({len(sizes) for sizes in self.anchor_sizes}) != 1 or not self.anchor_ratios:
+            raise ValueError("every level needs the same number of anchor sizes, and a ratio")
+        if self.background_iou > self.foreground_iou:
+            raise ValueError("background_iou must not be above foreground_iou")
+
+    def changed(self, **changes: Any) -> "Config":
+        """A copy with some fields replaced. Names, types and ranges are checked."""
+        fields = dataclasses.asdict(self)
+        if unknown := sorted(changes.keys() - fields.keys()):
+            raise ValueError(f"there is no setting {unknown[0]!r}; there are {', '.join(fields)}")
+        try:
+            return msgspec.convert(fields | changes, Config)
+        except msgspec.ValidationError as error:
+            raise ValueError(f"bad setting: {error}") from None
+
+
+_SLIM = Config(
+    backbone="resnet18.a1_in1k",
+    strides=(8, 16),
+    channels=64,
+    head_width=256,
+    pool_samples=1,
+    anchor_sizes=((32, 45, 64), (90, 140, 220)),
+    anchor_ratios=(2.4,),
+    short_side=540,
+    long_side=960,
+    anchors_per_level=1500,
+    proposal_iou=0.8,
+    proposals=1000,
+    sampled_proposals=192,
+    optimizer="adamw",
+    learning_rate=1e-3,
+    weight_decay=0.05,
+    max_gradient_norm=5.0,
+    steps=4000,
+    warmup_steps=100,
+    milestones=None,
+    batch_size=2,
+    crop=(320, 256),
+    zoom=1.3,
+    colour_jitter=0.3,
+)
+
+PRESETS = {
+    "crowdhuman": Config(),
+    "citypersons": Config(
+        anchor_ratios=(2.44,),
+        short_side=None,
+        scale=1.3,
+        clip=True,
+        foreground_iou=0.7,
+        learning_rate=0.02,
+        steps=5_580,
+        milestones=(3_720, 4_650),
+        images_per_pass=1,
+    ),
+    "slim": _SLIM,
+    # For generated scenes: it downloads nothing.
+    "tiny": dataclasses.replace(
+        _SLIM,
+        backbone="resnet10t",
+        pretrained=False,
+        strides=(8,),
+        channels=32,
+        head_width=128,
+        anchor_sizes=((36, 54, 76),),
+        short_side=None,
+        anchors_per_level=400,
+        proposals=200,
+        sampled_proposals=96,
+        learning_rate=3e-3,
+        steps=900,
+        warmup_steps=20,
+        crop=None,
+        zoom=1.0,
+        colour_jitter=0.0,
+    ),
+}

@@ -1,0 +1,117 @@
+"""Turns images and labels into the model's input."""
+
+import functools
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image, ImageEnhance
+from torch import Tensor
+from torchvision.transforms.functional import normalize, pil_to_tensor
+
+from crowdnms._arrays import Array
+from crowdnms._geometry import area, intersection, sides
+from crowdnms.evaluation import Labels
+from crowdnms.evaluation.images import open_image
+
+from .config import Config
+from .sampling import Target
+
+_IMAGENET_MEAN, _IMAGENET_STD = [123.675, 116.28, 103.53], [58.395, 57.12, 57.375]
+_CROPS_ON_PEOPLE = 0.85  # the rest fall anywhere, so that all of the background is seen
+_LEAST_IN_CROP = 0.4  # of a person's visible part; with less, the person is an ignore region
+
+
+def resize(image: Image.Image, config: Config, zoom: float = 1.0) -> tuple[Image.Image, Array]:
+    """The image at the model's scale, and the four factors that take a box there."""
+    scale = config.scale
+    if config.short_side is not None:
+        scale *= min(config.short_side / min(image.size), config.long_side / max(image.size))
+    width, height = (max(round(side * scale * zoom), 1) for side in image.size)
+    factors = np.array([width / image.width, height / image.height] * 2)
+    return image.resize((width, height), Image.Resampling.BILINEAR), factors
+
+
+def to_tensor(image: Image.Image) -> Tensor:
+    return normalize(pil_to_tensor(image).float(), _IMAGENET_MEAN, _IMAGENET_STD)
+
+
+def pad(images: Sequence[Tensor], config: Config) -> Tensor:
+    """Stack images on a canvas that every level's stride divides, so that anchors line up."""
+    stride = max(config.strides) << (len(config.anchor_sizes) - len(config.strides))
+    height, width = (-(-max(i.shape[axis] for i in images) // stride) * stride for axis in (1, 2))
+    batch = torch.zeros(len(images), 3, height, width)
+    for canvas, image in zip(batch, images, strict=True):
+        canvas[:, : image.shape[1], : image.shape[2]] = image
+    return batch
+
+
+def collate(samples: list[tuple[Tensor, Target]], config: Config) -> tuple[Tensor, list[Target]]:
+    return pad([image for image, _ in samples], config), [target for _, target in samples]
+
+
+class Samples(torch.utils.data.Dataset[tuple[Tensor, Target]]):
+    """The endless stream of augmented images. A sample depends only on the seed and its number,
+    so a resumed run, or one with more processes, sees the same stream."""
+
+    def __init__(self, labels: Labels, paths: list[Path], config: Config) -> None:
+        self.labels, self.paths, self.config = labels, paths, config
+
+    def __getitem__(self, number: int) -> tuple[Tensor, Target]:
+        config = self.config
+        epoch, place = divmod(number, len(self.paths))
+        position = _shuffled(config.seed, epoch, len(self.paths))[place]
+        random = np.random.default_rng([config.seed, 1, number])
+        image, people, ignore = self._augmented(position, random)
+        if random.random() < config.blend:
+            other, more_people, more_ignore = self._augmented(random.integers(len(self.paths)), random)
+            if other.size == image.size:
+                image = Image.blend(image, other, random.uniform(0.4, 0.6))
+                people, ignore = np.r_[people, more_people], np.r_[ignore, more_ignore]
+        return to_tensor(image), Target(*(torch.tensor(b, dtype=torch.float32) for b in (people, ignore)))
+
+    def _augmented(self, position: int, random: np.random.Generator) -> tuple[Image.Image, Array, Array]:
+        config = self.config
+        zoom = config.zoom ** random.uniform(-1, 1)
+        image, factors = resize(open_image(self.paths[position]), config, zoom)
+        people, ignore = (boxes * factors for boxes in self.labels.in_image(position))
+        frame = np.array([0, 0, *image.size])
+        if config.clip:
+            people = people.clip(0, np.tile(frame[2:], 2))
+        people = people[(np.minimum(*sides(people)) >= 1) & (intersection(people, frame) > 0)]
+        if config.crop is not None:
+            image, people, ignore = _crop(image, people, ignore, config.crop, random)
+        if random.random() < 0.5:
+            image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
+            people, ignore = (
+                b[:, [2, 1, 0, 3]] * [-1, 1, -1, 1] + [image.width, 0, image.width, 0]
+                for b in (people, ignore)
+            )
+        if config.colour_jitter:
+            for enhancer in (ImageEnhance.Brightness, ImageEnhance.Contrast, ImageEnhance.Color):
+                image = enhancer(image).enhance(1 + config.colour_jitter * random.uniform(-1, 1))
+        return image, people, ignore
+
+
+@functools.lru_cache(maxsize=2)
+def _shuffled(seed: int, epoch: int, size: int) -> Array:
+    return np.random.default_rng([seed, 0, epoch]).permutation(size)
+
+
+def _crop(
+    image: Image.Image, people: Array, ignore: Array, size: tuple[int, int], random: np.random.Generator
+) -> tuple[Image.Image, Array, Array]:
+    extent = np.minimum(size, image.size)
+    room = image.size - extent
+    corner = random.uniform(0, room)
+    if len(people) and random.random() < _CROPS_ON_PEOPLE:
+        centre = people[random.integers(len(people))].reshape(2, 2).mean(axis=0)
+        corner = (centre - extent * random.uniform(0.2, 0.8, 2)).clip(0, room)
+    window = np.r_[corner.round(), corner.round() + extent]
+    visible = area(people.clip(0, np.tile(image.size, 2)))
+    stays = intersection(people, window) >= _LEAST_IN_CROP * visible
+    ignore = np.concatenate([ignore, people[~stays]])
+    ignore = ignore[intersection(ignore, window) > 0]
+    shift = np.tile(window[:2], 2)
+    return image.crop(tuple(window)), people[stays] - shift, ignore - shift
