@@ -1,0 +1,58 @@
+import dataclasses
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, Phase, settings
+
+from crowdnms import _core
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=int(os.environ.get("CROWDNMS_EXAMPLES", 100)),
+    suppress_health_check=list(HealthCheck),
+    phases=[Phase.generate],  # a scene comes from a seed, which does not shrink
+)
+settings.load_profile("seeded")
+
+try:
+    import torch
+except ImportError:
+    torch = None
+else:
+    if not torch.cuda.is_available():
+        os.environ["TRITON_INTERPRET"] = "1"
+    if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
+        torch.set_num_threads(1)
+        os.environ["OMP_NUM_THREADS"] = "1"
+
+
+@pytest.fixture(params=_core.instruction_sets())
+def instruction_set(request):
+    _core.use_instruction_set(request.param)
+    yield
+    _core.use_instruction_set(_core.instruction_sets()[-1])
+
+
+@pytest.fixture
+def tune_kernels(monkeypatch):
+    """A function that changes the Triton backend's sizes for this test."""
+    pytest.importorskip("triton")
+    from crowdnms.kernels import launch
+
+    def change(**changes):
+        monkeypatch.setattr(launch, "tuning", dataclasses.replace(launch.Tuning(), **changes))
+
+    return change
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    """Real labels and detections. Their terms keep them out of the repository."""
+    folder = Path(os.environ.get("CROWDNMS_DATA", Path(__file__).parents[2] / "shared" / "data"))
+    if not folder.is_dir():
+        pytest.skip("CROWDNMS_DATA names no folder of real data")
+    return folder

@@ -1,0 +1,189 @@
+"""Awkward inputs for every backend, and the check that replays a result through the reference."""
+
+import dataclasses
+import inspect
+
+import numpy as np
+from hypothesis import strategies as st
+from numpy.testing import assert_array_equal
+
+from crowdnms import reference
+from crowdnms._arrays import NUMPY
+from crowdnms._geometry import area, encode, intersection
+from crowdnms._inputs import Columns, cast_columns, shape_columns
+from crowdnms._methods import METHODS
+from crowdnms._options import _PARAMETERS, HARD, check_options
+
+DTYPES = [np.float32, np.float64]
+LAYOUTS = ["grid", "grid", "crowd", "crowd", "chain", "pile", "mixed", "far", "minute"]
+# Around a vector, a leaf, the first sort, and one flat level of the tree.
+SIZES = [0, 1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 32, 33, 64, 127, 128, 129, 300]
+# Ratios that boxes on a small integer grid reach exactly.
+GATES = [0, 0.2, 0.25, 0.3, 1 / 3, 0.5, 0.5, 0.6, 2 / 3, 0.75, 1]
+TOLERANCE = 1e-4
+
+
+@dataclasses.dataclass
+class Problem:
+    method: str
+    columns: list  # boxes, scores and the method's attributes
+    options: dict
+
+    def run(self, convert=lambda array: array, **changes):
+        options = self.options | changes
+        if options.get("classes") is not None:
+            options["classes"] = convert(options["classes"])
+        return METHODS[self.method].function(*map(convert, self.columns), **options)
+
+    def take(self, rows):
+        classes = self.options.get("classes")
+        options = self.options | {"classes": None if classes is None else classes[rows]}
+        return Problem(self.method, [column[rows] for column in self.columns], options)
+
+    def prepared(self, **changes):
+        """The columns and the options as a backend receives them."""
+        bound = inspect.signature(METHODS[self.method].function).bind(
+            *self.columns, **self.options | changes
+        )
+        bound.apply_defaults()
+        given = {"decay": "hard"} | bound.arguments
+        names = "iou_threshold score_threshold max_detections box_format backend check_values decay"
+        options = check_options(self.method, *map(given.get, (*names.split(), *_PARAMETERS[self.method])))
+        columns = Columns(*self.columns)._replace(classes=given["classes"])
+        return cast_columns(NUMPY, shape_columns(NUMPY, columns, options.columns)), options
+
+
+def make_boxes(random, layout, size):
+    """xywh boxes."""
+    if layout == "grid":  # exact ties, IoUs on a gate, and zero areas
+        corner = random.integers(-3, 3 + int(size**0.5), (size, 2))
+        return np.c_[corner, random.integers(0, 7, (size, 2))].astype(float)
+    if layout == "chain":
+        return np.c_[np.arange(size) * 2.0, np.zeros(size), np.full((size, 2), 10)]
+    people = random.uniform(0, 1 if layout == "pile" else 12 * size**0.5, (size // 5 + 1, 2))
+    corner = people[random.integers(len(people), size=size)] + random.normal(0, 3, (size, 2))
+    boxes = np.c_[corner, [30, 70] * np.exp(random.normal(0, 0.1, (size, 2)))]
+    if layout == "mixed":  # giants, slivers and outliers
+        boxes[:, 2:] *= random.choice([1, 1, 1, 1, 0.01, 40], (size, 2))
+        boxes[:, :2] *= random.choice([1] * 20 + [1e4, -1e9], (size, 2))
+    if layout == "far":  # few bits are left for the sizes
+        boxes[:, :2] += 3e7
+    return boxes * 1e-23 if layout == "minute" else boxes  # areas underflow in float32
+
+
+def make_problem(method, dtype, layout, size, seed, labels=None, **options):
+    random = np.random.default_rng(seed)
+    xywh = make_boxes(random, layout, size)
+    corners = np.c_[xywh[:, :2], xywh[:, :2] + xywh[:, 2:]]
+    centred = np.c_[xywh[:, :2] + xywh[:, 2:] / 2, xywh[:, 2:]]
+    boxes = {"xyxy": corners, "xywh": xywh, "cxcywh": centred}[options.get("box_format", "xyxy")]
+    scores = np.linspace(1, 0.5, size) if layout == "chain" else random.random(size)
+    if seed % 3 == 0:
+        scores = np.round(scores * 4) / 4
+    is_hard = method == "greedy" or (method == "adaptive" and options.get("decay", "hard") == "hard")
+    if is_hard and seed % 2:
+        scores = (scores - 0.5) * random.choice([-1, 1], size)  # logits, with both zeros
+    if seed % 5 == 0:
+        scores[random.random(size) < 0.2] = -np.inf
+    with np.errstate(all="ignore"):  # each box expects one that it really overlaps
+        choice = (intersection(corners[:, None], corners[:400]) > 0.4 * area(corners)[:, None])
+        friend = (choice * random.random(choice.shape)).argmax(axis=1) if size else []
+        nearby = encode(corners, corners[friend]) + random.normal(0, 0.05, (size, 4))
+    attributes = {
+        "density": random.choice([-0.5, *GATES, 0.7, 0.9], size),
+        "count": random.choice([-1, -0.5, 0, 0, 0.97, 1, 2, 5], size),
+        "nearby": nearby,
+    }
+    columns = [boxes, scores, *(attributes[name] for name in METHODS[method].attributes)]
+    if labels is not None:
+        options["classes"] = random.choice(np.array(labels, np.int64), size)
+    return Problem(method, [column.astype(dtype) for column in columns], options)
+
+
+_SHARED = {
+    "score_threshold": st.sampled_from([None, 0, 0.05, 0.25, 0.5]),
+    "max_detections": st.sampled_from([None, None, 0, 1, 5, 1000]),
+    "box_format": st.sampled_from(["xyxy", "xywh", "cxcywh"]),
+    "labels": st.sampled_from([(7,), (0, 1), (-(2**63), -1, 2**24, 2**24 + 1, 2**63 - 1), range(90)]),
+}
+_DECAY = {"decay": st.sampled_from(["hard", "linear", "gaussian"]), "sigma": st.sampled_from([0.05, 0.5, 3])}
+_OWN = {
+    "greedy": {},
+    "soft": _DECAY,
+    "adaptive": _DECAY,
+    "noh": _DECAY
+    | {
+        "density_threshold": st.sampled_from([0, 0.3, 0.5, 1]),
+        "nearby_sigma": st.sampled_from([0.1, 0.2, 1]),
+        "rescue_weight": st.sampled_from([None, 0, 0.3, 0.6, 1]),
+    },
+    "ma": {
+        "c1": st.sampled_from([0.3, 1, 4, 7.5]),
+        "c2": st.sampled_from([1, 2.5, 3, 20]),
+        "c3": st.sampled_from([1, 1.5, 4]),
+        "weak_suppression": st.booleans(),
+    },
+}
+
+
+@st.composite
+def problems(draw, method, dtype, sizes=SIZES):
+    # Hypothesis favours the first of a list, so the seed chooses the scene.
+    options = draw(st.fixed_dictionaries(_OWN[method], optional=_SHARED))
+    seed = draw(st.integers(0, 2**32))
+    random = np.random.default_rng([seed, len(str(options))])
+    layout, size, gate = (each[random.integers(len(each))] for each in (LAYOUTS, sizes, GATES))
+    return make_problem(method, dtype, layout, size, seed, iou_threshold=gate, **options)
+
+
+def _replay(image, rule, limit, indices, scores):
+    """Take the backend's picks one by one: each must be a best open box, at the right score."""
+    underflow = 1e4 * np.finfo(image.scores.dtype).tiny
+    loop = reference.Suppression(image, rule)
+    for step, (row, score) in enumerate(zip(indices.tolist(), scores.tolist(), strict=True)):
+        best, own = loop.scores.max(), loop.scores[row]
+        assert score > rule.score_floor, f"pick {step} is below the threshold"
+        assert abs(score - own) <= TOLERANCE * score + underflow, f"pick {step} has a wrong score"
+        assert own >= best * (1 - 2 * TOLERANCE) - underflow, f"pick {step} is not the best"
+        if own == image.scores[row] == score:  # untouched, so a tie is exact
+            assert not ((loop.scores[:row] == own) & (image.scores[:row] == own)).any(), "a wrong tie"
+        loop.keep(row)
+    if len(indices) < limit:
+        left = loop.scores > rule.score_floor
+        is_close = (loop.scores != image.scores) & (loop.scores <= rule.score_floor * (1 + TOLERANCE) + underflow)
+        assert not (left & ~is_close).any(), "it stopped early"
+
+
+def assert_right(problem, result):
+    indices, scores = (np.asarray(each.cpu() if hasattr(each, "cpu") else each) for each in result)
+    image, options = problem.prepared()
+    rule = options.rules[image.boxes.itemsize]
+    limit = len(image.boxes) if options.max_detections is None else options.max_detections
+    assert (indices.dtype, scores.dtype) == (np.int64, image.boxes.dtype)
+    assert len(indices) <= limit
+    if rule.kind == HARD:
+        expected = problem.run(backend="reference")
+        assert_array_equal(indices, expected.indices)
+        assert_array_equal(scores, expected.scores)
+        return
+    # A weight within the tolerance of `rescue_weight` may fall on either side.
+    for slack in (0, TOLERANCE, -TOLERANCE):
+        try:
+            with np.errstate(all="ignore"):
+                nudged = rule._replace(rescue_weight=rule.rescue_weight * (1 + slack))
+                return _replay(image, nudged, limit, indices, scores)
+        except AssertionError:
+            if slack < 0 or rule.rescue_weight > 1:
+                raise
+
+
+def attributes_by_brute_force(boxes, threshold, classes=None):
+    with np.errstate(all="ignore"):
+        inter = intersection(boxes[:, None], boxes)
+        touches = (inter > 0) & ~np.eye(len(boxes), dtype=bool)
+        touches &= True if classes is None else classes[:, None] == classes
+        iou = np.where(touches, inter / ((area(boxes)[:, None] + area(boxes)) - inter), 0)
+        density = iou.max(axis=1, initial=0)
+        nearby = encode(boxes, boxes[iou.argmax(axis=1)]) if len(boxes) else boxes
+    count = (touches & (iou >= boxes.dtype.type(threshold))).sum(axis=1)
+    return density, count, np.where(density[:, None] > 0, nearby, 0)

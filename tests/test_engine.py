@@ -1,0 +1,82 @@
+"""The C++ engine against the reference, on each instruction set that this machine has."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose, assert_array_equal
+from problems import DTYPES, GATES, LAYOUTS, SIZES, assert_right, attributes_by_brute_force, make_problem, problems
+
+import crowdnms
+from crowdnms._methods import METHODS
+from crowdnms.scenes import generate
+
+pytestmark = [pytest.mark.usefixtures("instruction_set"), pytest.mark.parametrize("dtype", DTYPES)]
+
+
+@pytest.mark.parametrize("method", METHODS)
+@given(data=st.data())
+def test_agrees_with_the_reference(method, dtype, data):
+    problem = data.draw(problems(method, dtype))
+    assert_right(problem, problem.run())
+
+
+@pytest.mark.parametrize("method", METHODS)
+@settings(max_examples=max(settings().max_examples // 25, 1))
+@given(data=st.data())
+def test_agrees_where_the_tree_grows_a_level(method, dtype, data):
+    problem = data.draw(problems(method, dtype, [1023, 2047, 2048, 2049, 2561, 4100]))
+    assert_right(problem, problem.run())
+
+
+@pytest.mark.parametrize("labels", [None, range(3), range(5000)])
+def test_a_deep_tree_equals_its_far_apart_scenes(dtype, labels):
+    scenes = [generate(seed).candidates for seed in range(70)]
+    random = np.random.default_rng(0)
+    for number, scene in enumerate(scenes):
+        scene["boxes"] = (scene["boxes"] + np.tile(divmod(number, 9), 2) * 5000).astype(dtype)
+        scene["classes"] = random.choice(labels or [0], len(scene["scores"]))
+
+    def run(scene):
+        columns = (scene[name] for name in ("boxes", "scores", "density", "count"))
+        return crowdnms.ma_nms(*columns, classes=scene["classes"] if labels else None)
+
+    whole = run({name: np.concatenate([scene[name] for scene in scenes]) for name in scenes[0]})
+    parts = [run(scene) for scene in scenes]
+    rows = np.concatenate([part.indices + 1150 * number for number, part in enumerate(parts)])
+    scores = np.concatenate([part.scores for part in parts])
+    order = np.lexsort((rows, -scores))
+    assert_array_equal(whole.indices, rows[order])
+    assert_array_equal(whole.scores, scores[order])
+
+
+@pytest.mark.parametrize("offset", [0, 1e-3, 1000, -4e6])
+def test_pruning_misses_no_hit_exactly_on_the_gate(dtype, offset):
+    """One box in each leaf of padding, so that only the tree's own test can join the two."""
+    random = np.random.default_rng(1)
+    for _ in range(150):
+        width, shift, other = random.uniform(1, 50), random.uniform(0, 1), random.choice([0, 1])
+        first = np.array([0, 0, width, 7]) + offset
+        boxes = np.repeat([first, first + np.array([shift * width, 0, other * shift * width, 0])], 16, 0)
+        boxes = boxes.astype(dtype)
+        gate = float(crowdnms.crowd_attributes(boxes[[0, 16]])[0][0])
+        kept = crowdnms.greedy_nms(boxes, np.ones(32, dtype), gate).indices
+        assert len(kept) == 1 or gate == 0
+
+
+@given(
+    layout=st.sampled_from(LAYOUTS),
+    size=st.sampled_from([*SIZES, 2100]),
+    gate=st.sampled_from(GATES),
+    labels=st.sampled_from([None, (3, -(2**40))]),
+    seed=st.integers(0, 2**32),
+)
+@settings(max_examples=settings().max_examples // 2)
+def test_crowd_attributes(dtype, layout, size, gate, labels, seed):
+    problem = make_problem("greedy", dtype, layout, size, seed, labels)
+    boxes, classes = problem.columns[0], problem.options.get("classes")
+    density, count, nearby = crowdnms.crowd_attributes(boxes, gate, classes=classes)
+    expected = attributes_by_brute_force(boxes, gate, classes)
+    assert_array_equal(density, expected[0])
+    assert_array_equal(count, expected[1])
+    assert_allclose(nearby, expected[2], rtol=1e-6)
