@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from crowdnms._geometry import area, intersection
+from crowdnms._geometry import iou
 from crowdnms.cli.common import format_table
 from crowdnms.evaluation import Detections, Labels, Setting, compare, read_detections, read_labels
 from crowdnms.scenes import label_attributes
@@ -19,8 +19,7 @@ def with_label_attributes(labels: Labels, candidates: Detections) -> tuple[Detec
         boxes, (people, _) = candidates.boxes[rows], labels.in_image(position)
         for name, column in label_attributes(boxes, people).items():
             getattr(ideal, name)[rows] = column
-        inter = intersection(boxes[:, None], people)
-        matches[rows] = (3 * inter >= area(boxes)[:, None] + area(people)).any(axis=1)  # IoU >= 0.5
+        matches[rows] = (iou(boxes[:, None], people) >= 0.5).any(axis=1)
     return ideal, matches
 
 

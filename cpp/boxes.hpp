@@ -38,8 +38,9 @@ struct Boxes {
     return (x1 <= b.x2) & (b.x1 <= x2) & (y1 <= b.y2) & (b.y1 <= y2);
   }
 
+  // Above 0 only if the boxes share some area, and then that area.
   V intersection(const Boxes& b) const {
-    return max(min(x2, b.x2) - max(x1, b.x1), V{}) * max(min(y2, b.y2) - max(y1, b.y1), V{});
+    return max(min(x2, b.x2) - max(x1, b.x1), V{}) * (min(y2, b.y2) - max(y1, b.y1));
   }
 
   // Two boxes can reach the gate only if their cores meet (docs/architecture.md has the proof).

@@ -30,18 +30,20 @@ int64_t pick_all(const Image<T>& image, const Rule& rule, Tree<T>& tree, const u
     const V area = box.area(), row = splat(T(int32_t(pick.row)));
     const V gate = splat(gates ? std::max(n_t, gates[pick.row]) : n_t);
     weigher.keep(pick, box, states);
-    auto suppress = [&](Pack<T>& pack, size_t number,
+    auto suppress = [=, &weigher](Pack<T>& pack, size_t number,
                         Mask<V> same_class) __attribute__((always_inline)) {
       V inter = box.intersection(pack.boxes);
       V iou = inter / ((area + pack.boxes.area()) - inter);
       Mask<V> hit = same_class & (inter > 0) & (iou >= gate);
-      V score = select(pack.row == row, closed, pack.score), lowered = closed;
       if constexpr (Weigher::kRescores) {
+        V score = select(pack.row == row, closed, pack.score);
         V* state = Weigher::kHasState ? states + number : nullptr;
-        lowered = score * weigher.weight(pack.boxes, iou, hit & (score > closed), state);
-        lowered = select(lowered > score_floor, lowered, closed);
+        V weight = weigher.weight(pack.boxes, iou, hit & (score > closed), state);
+        V lowered = select(hit, score * weight, score);
+        pack.score = select(lowered > score_floor, lowered, closed);
+      } else {
+        pack.score = select(hit | (pack.row == row), closed, pack.score);
       }
-      pack.score = select(hit, lowered, score);
     };
     tree.template for_each_near<true>(pick.slot, suppress);
   }
@@ -60,10 +62,11 @@ int64_t with_tree(const Image<T>& image, const Rule& rule, const Poll& poll, Wor
 
 template <class T>
 int64_t suppress(const Image<T>& image, const Rule& rule, const Kept<T>& kept, const Poll& poll) {
-  auto loop = rule.kind == kHard    ? pick_all<T, HardRule<T>>
-              : rule.kind == kDecay ? pick_all<T, DecayRule<T>>
-              : rule.kind == kNoh   ? pick_all<T, NohRule<T>>
-                                    : pick_all<T, MaRule<T>>;
+  auto loop = rule.kind == kHard      ? pick_all<T, HardRule<T>>
+              : rule.kind == kNoh     ? pick_all<T, NohRule<T>>
+              : rule.kind == kMa      ? pick_all<T, MaRule<T>>
+              : rule.decay == kLinear ? pick_all<T, DecayRule<T, true>>
+                                      : pick_all<T, DecayRule<T>>;
   return with_tree(image, rule, poll, [&](Tree<T>& tree, uint32_t* rows, int64_t, Arena& arena) {
     return kept.capacity ? loop(image, rule, tree, rows, arena, kept) : 0;
   });

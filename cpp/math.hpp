@@ -37,7 +37,7 @@ CROWDNMS_INLINE V exp(V x) {
   using T = Lane<V>;
   using F = Format<T>;
   constexpr int kHeadroom = 64;  // keeps 2^n normal until the last product
-  x = max(x, splat(T(-0.7) * (F::kBias + F::kMantissa + 2)));
+  x = max(x, splat(T(-kLn2High) * (F::kBias + F::kMantissa + 2)));  // this rounds to 0
   V rounded = x * T(1.4426950408889634) + F::kRounder;
   V n = rounded - F::kRounder;
   V rest = (x - n * T(kLn2High)) - n * T(kLn2Low);
@@ -49,16 +49,19 @@ CROWDNMS_INLINE V exp(V x) {
   return sum * (V)(((Vec<Bits<T>>)rounded + (F::kBias + kHeadroom)) << F::kMantissa);
 }
 
-// For normal x > 0.
+// For x > 0.
 template <class V>
 CROWDNMS_INLINE V log(V x) {
   using T = Lane<V>;
   using F = Format<T>;
   using U = Vec<Bits<T>>;
+  const Mask<V> is_subnormal = x < std::numeric_limits<T>::min();
+  x = select(is_subnormal, x * T(0x1p64), x);
   // x = m * 2^n with m in [sqrt(1/2), sqrt(2))
   U exponent = ((U)x + ((U)splat(T(1)) - (U)splat(T(0.7071067811865476)))) >> F::kMantissa;
   V m = (V)((U)x - ((exponent - F::kBias) << F::kMantissa));
   V n = (V)(exponent + (U)splat(F::kRounder)) - (F::kRounder + F::kBias);
+  n = select(is_subnormal, n - 64, n);
   V s = (m - 1) / (m + 1);
   V sum = series<0, sizeof(T) == 4 ? 4 : 10>(s * s, [](int term) { return 2.0 / (2 * term + 1); });
   return s * sum + n * T(kLn2High + kLn2Low);

@@ -8,6 +8,7 @@
 #include <optional>
 #include <string>
 
+#include "candidates.hpp"
 #include "threads.hpp"
 
 namespace py = pybind11;
@@ -197,6 +198,38 @@ py::object describe_all(const Job<T>& job) {
   return good ? py::object(py::make_tuple(density, count, partner)) : py::none();
 }
 
+// [B, N, C] scores to [B, M] anchors, labels and scores, padded with anchor 0 and score -inf.
+template <class T>
+py::object candidates(const py::array_t<T, 0>& scores, double threshold, bool multi_label) {
+  constexpr py::ssize_t kSize = sizeof(T);
+  if (scores.ndim() != 3) return py::none();
+  const py::ssize_t *shape = scores.shape(), *strides = scores.strides();
+  const bool aligned = (reinterpret_cast<uintptr_t>(scores.data()) | strides[0] | strides[1] | strides[2]) % kSize == 0;
+  if (!aligned || (scores.size() && strides[1] != kSize && strides[2] != kSize)) return py::none();
+  std::vector<std::vector<baseline::Candidate<T>>> images(shape[0]);
+  const T* first = scores.data();
+  const py::ssize_t anchors = shape[1], classes = shape[2];
+  const py::ssize_t steps[] = {strides[0] / kSize, strides[1] / kSize, strides[2] / kSize};
+  int64_t most = 0;
+  {
+    py::gil_scoped_release unlocked;
+    for (int64_t n = 0; n < int64_t(images.size()); ++n) {
+      images[n] = baseline::find_candidates(first + n * steps[0], anchors, classes, steps[1], steps[2], T(threshold), multi_label);
+      most = std::max<int64_t>(most, images[n].size());
+    }
+  }
+  const std::vector<int64_t> padded{int64_t(images.size()), most};
+  py::array_t<int64_t> anchor_column(padded), label_column(padded);
+  py::array_t<T> score_column(padded);
+  int64_t *anchor = anchor_column.mutable_data(), *label = label_column.mutable_data();
+  T* score = score_column.mutable_data();
+  for (auto& image : images) {
+    image.resize(most, {0, 0, -baseline::kInfinity<T>});
+    for (const auto& each : image) *anchor++ = each.anchor, *label++ = each.label, *score++ = each.score;
+  }
+  return py::make_tuple(anchor_column, label_column, score_column);
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_core, module) {
@@ -209,6 +242,8 @@ PYBIND11_MODULE(_core, module) {
   module.def("describe", [](const Plan& plan, py::handle boxes, py::handle classes) {
     return dispatch(plan, boxes, classes, [](auto& job) { return describe_all(job); });
   });
+  module.def("candidates", candidates<float>, py::arg().noconvert(), py::arg(), py::arg());
+  module.def("candidates", candidates<double>, py::arg().noconvert(), py::arg(), py::arg());
   module.def("set_num_threads", [](int count) { thread_limit = std::max(count, 1); });
   module.def("get_num_threads", [] { return thread_limit.load(); });
   module.def("instruction_sets", [] {

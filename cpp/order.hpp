@@ -40,8 +40,7 @@ inline constexpr HilbertCurve kCurve;
 template <class T>
 class Sorter {
   using V = Vec<T>;
-  static constexpr uint32_t kUnsortedImage = 128;  // up to here, sorting costs more than it saves
-  static constexpr uint32_t kUnsortedCell = 32;
+  static constexpr uint32_t kCrowdedCell = 64;  // a power of two
   static constexpr T kOversize = 4;  // times the typical size; such boxes would swell their leaves
 
  public:
@@ -50,15 +49,15 @@ class Sorter {
 
   // Returns, for each position, the span of its class; null if all share one class.
   const Span* sort() {
-    if (!image_.classes && size_ <= kUnsortedImage) return nullptr;
     keys_ = arena_.take<uint32_t>(size_);
     spare_ = arena_.take<uint32_t>(size_);
-    ends_ = arena_.take<uint32_t>(std::min(size_ + 256, kCurveCells) + 2);
-    pending_ = arena_.take<Span>(size_ / kUnsortedCell + 1);
+    ranks_ = arena_.take<uint32_t>(size_);
+    starts_ = arena_.take<uint32_t>(std::min(size_ + 256, kCurveCells) + 3);
+    pending_ = arena_.take<Span>(size_ / kCrowdedCell + 1);
     const Span* classes = image_.classes ? sort_by_class() : nullptr;
     for (uint32_t at = 0; at < size_;) {
       Span span = classes ? classes[at] : Span{0, size_};
-      if (span.size() > kUnsortedImage) pending_[waiting_++] = span;
+      if (span.size() >= kCrowdedCell) pending_[waiting_++] = span;
       at = span.end;
     }
     while (waiting_) sort_by_place(pending_[--waiting_]);
@@ -66,18 +65,22 @@ class Sorter {
   }
 
  private:
-  // A stable counting sort of `span` by `keys_`, each mapped to its bucket first.
-  // It leaves the buckets' ends in `ends_`, and returns the size of the fullest.
+  // A stable counting sort of `span` by `keys_`, each mapped to its bucket first. It leaves where
+  // each bucket begins, and the end, in `starts_`, and returns whether any is crowded.
   template <class BucketOf>
-  uint32_t distribute(Span span, uint32_t buckets, BucketOf bucket_of) {
-    uint32_t *keys = keys_, *ends = ends_, *spare = spare_, *rows = rows_ + span.begin;
-    std::fill_n(ends, buckets, 0);
-    for (uint32_t i = 0; i < span.size(); ++i) ++ends[keys[i] = bucket_of(keys[i])];
-    uint32_t fullest = *std::max_element(ends, ends + buckets);
-    std::exclusive_scan(ends, ends + buckets, ends, 0u);
-    for (uint32_t i = 0; i < span.size(); ++i) spare[ends[keys[i]]++] = rows[i];
-    std::copy_n(spare, span.size(), rows);
-    return fullest;
+  bool distribute(Span span, uint32_t buckets, BucketOf bucket_of) {
+    uint32_t *keys = keys_, *starts = starts_, *ranks = ranks_, *rows = rows_ + span.begin;
+    std::fill_n(starts, buckets + 1, 0);
+    for (uint32_t i = 0; i < span.size(); ++i) ranks[i] = starts[keys[i] = bucket_of(keys[i])]++;
+    uint32_t any_size = 0;
+    for (uint32_t bucket = 0, sum = 0; bucket <= buckets; ++bucket) {
+      any_size |= starts[bucket];
+      sum += std::exchange(starts[bucket], sum);
+    }
+    const uint32_t* unsorted = spare_;
+    std::copy_n(rows, span.size(), spare_);
+    for (uint32_t i = 0; i < span.size(); ++i) rows[starts[keys[i]] + ranks[i]] = unsorted[i];
+    return any_size >= kCrowdedCell;
   }
 
   // A radix sort that skips the digits in which no labels differ.
@@ -128,14 +131,15 @@ class Sorter {
     constexpr int kShift = Format<T>::kMantissa - 1;
     Boxes<T> range = Boxes<T>::none();
     U log_w{}, log_h{};
+    uint32_t count = 0;
     for_each_vector(span, [&](uint32_t, V x, V y, V w, V h) {
-      range = range.join({x, y, x, y});
+      range = range.join({x, y, x, y}), count += kLanes<T>;
       log_w += (U)w << 1 >> (kShift + 1);
       log_h += (U)h << 1 >> (kShift + 1);
     });
     range = range.hull();
     auto typical = [&](U logs) {
-      uint64_t sum = 0, count = (span.size() + kLanes<T> - 1) / kLanes<T> * kLanes<T>;
+      uint64_t sum = 0;
       for (uint32_t lane = 0; lane < kLanes<T>; ++lane) sum += logs[lane];
       Bits<T> pattern = Bits<T>(sum / count + 1) << kShift;
       return load<T>(&pattern);
@@ -151,7 +155,7 @@ class Sorter {
     const bool wide = x_axis.boxes_across() >= y_axis.boxes_across();
     const Axis along = wide ? x_axis : y_axis, across = wide ? y_axis : x_axis;
     // Cells much smaller than a box separate nothing.
-    const uint32_t budget = along.boxes_across() > 0.25 ? std::min(span.size(), kCurveCells) : 1;
+    const uint32_t budget = along.boxes_across() > 0.25 ? std::min(span.size() / 2, kCurveCells) : 1;
     int side_bits = 0;
     while (4u << 2 * side_bits <= budget &&
            (2 << 2 * side_bits) * along.boxes_across() <= budget * across.boxes_across())
@@ -177,13 +181,13 @@ class Sorter {
       key = __builtin_convertvector(h > tallest, Key) ? Key{} + int((cells + 1) * kCurveCells) : key;
       store(keys + at, key);
     });
-    uint32_t fullest = distribute(span, cells + 2, [](uint32_t key) {
+    const bool is_crowded = distribute(span, cells + 2, [](uint32_t key) {
       return key / kCurveCells + kCurve.place[key % kCurveCells];
     });
-    if (fullest <= kUnsortedCell || fullest == span.size()) return;
-    for (uint32_t cell = 0, begin = 0; cell < cells + 2; begin = ends_[cell++])
-      if (ends_[cell] - begin > kUnsortedCell)
-        pending_[waiting_++] = {span.begin + begin, span.begin + ends_[cell]};
+    for (uint32_t cell = 0; is_crowded && cell < cells + 2; ++cell) {
+      Span part{span.begin + starts_[cell], span.begin + starts_[cell + 1]};
+      if (part.size() >= kCrowdedCell && part.size() < span.size()) pending_[waiting_++] = part;
+    }
   }
 
   const Image<T>& image_;
@@ -191,7 +195,7 @@ class Sorter {
   uint32_t* rows_;
   uint32_t size_;
   Arena& arena_;
-  uint32_t *keys_ = nullptr, *spare_ = nullptr, *ends_ = nullptr;
+  uint32_t *keys_ = nullptr, *spare_ = nullptr, *ranks_ = nullptr, *starts_ = nullptr;
   Span* pending_ = nullptr;
   uint32_t waiting_ = 0;
 };

@@ -17,7 +17,8 @@ struct HardRule {
   void keep(const Pick<T>&, const Boxes<T>&, const V*) {}
 };
 
-template <class T>
+// The usual, linear decay gets a loop of its own, in which exp does not crowd the registers.
+template <class T, bool IsLinear = false>
 class DecayRule {
  public:
   using V = Vec<T>;
@@ -26,7 +27,7 @@ class DecayRule {
   void keep(const Pick<T>&, const Boxes<T>&, const V*) {}
 
   CROWDNMS_INLINE V weight(const Boxes<T>&, V iou, Mask<V>, V*) const {
-    if (decay_ == kLinear) return 1 - iou;
+    if (IsLinear || decay_ == kLinear) return 1 - iou;
     return decay_ == kGaussian ? exp(iou * iou / -sigma_) : V{};
   }
 
@@ -97,7 +98,7 @@ class MaRule {
     Mask<V> is_weak = iou < n_m_, spent = *count < 0;
     *count = select(hit, *count - 1, *count);
     V weak = select(is_weak & hit, 1 - (iou - n_t_), one);
-    V strong = n_m_ > 0 ? c1_(min(n_m_ / iou, one)) : V{};
+    V strong = n_m_ > 0 ? c1_(select(hit & ~is_weak, n_m_ / iou, one)) : V{};
     return select(spent, select(is_weak, c2_(weak), c3_(strong)), select(is_weak, weak, strong));
   }
 

@@ -11,10 +11,12 @@ except ModuleNotFoundError as error:
 from ._attributes import crowd_attributes, encode_nearby
 from ._dispatch import NMSResult
 from ._methods import adaptive_nms, batched_nms, greedy_nms, ma_nms, nms, noh_nms, soft_nms
+from ._postprocess import Detected, postprocess
 from ._threads import get_num_threads, set_num_threads
 
 __version__ = "0.1.0"
 __all__ = [
+    "Detected",
     "NMSResult",
     "adaptive_nms",
     "batched_nms",
@@ -25,6 +27,7 @@ __all__ = [
     "ma_nms",
     "nms",
     "noh_nms",
+    "postprocess",
     "set_num_threads",
     "soft_nms",
 ]

@@ -20,7 +20,7 @@ class Library:
 
     def convert(self, name: str, value: Any) -> Array:
         if is_tensor(value):
-            from . import _torch
+            import crowdnms._torch as _torch
 
             _torch.check_device(name, value, "cpu")
             return _torch.to_numpy(name, value)
@@ -45,10 +45,19 @@ class Library:
             return array.astype(dtype, order="C")
 
     def take_rows(self, array: Array, rows: Array) -> Array:
-        """array[..., rows, :] for each image."""
-        if rows.ndim == 1:
-            return array.take(rows, axis=0)
+        """Each image's `rows`, [K] or [B, K], of an array [N, ...] or [B, N, ...]."""
+        if rows.ndim == 1:  # `take` is faster, but would first copy all of a view
+            return array.take(rows, axis=0) if array.flags.c_contiguous else array[rows]
+        if len(rows) == 1:
+            return self.take_rows(array[0], rows[0])[None]
         return array[np.arange(len(array))[:, None], rows]
+
+    def full(self, shape: tuple[int, ...], value: float, dtype: Any) -> Array:
+        return np.full(shape, value, dtype)
+
+    def is_tracing(self) -> bool:
+        """Whether calls are being recorded into a graph, and so cannot look at values."""
+        return False
 
 
 NUMPY = Library()
@@ -56,7 +65,7 @@ NUMPY = Library()
 
 def library_of(boxes: Any) -> Library:
     if is_tensor(boxes):
-        from . import _torch
+        import crowdnms._torch as _torch
 
         return _torch.TensorLibrary(boxes.device)
     return NUMPY

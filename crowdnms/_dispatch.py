@@ -8,7 +8,7 @@ from . import _host
 from ._arrays import Array, is_tensor
 from ._core import suppress
 from ._inputs import Columns
-from ._options import check_options
+from ._options import check_options, remembered_options
 
 
 class NMSResult(NamedTuple):
@@ -38,7 +38,11 @@ def run(
         import crowdnms._torch as tensors
 
         return NMSResult(*tensors.suppress((boxes, scores, density, extra, classes), given))
-    options = check_options(*given)
+    try:
+        options = remembered_options(*given)
+    except TypeError:
+        options = None
+    options = options or check_options(*given)
     # C++ refuses what is not ready to use, so the usual call skips all conversion.
     result = options.direct and suppress(options.plan, boxes, scores, density, extra, classes)
     if not result:

@@ -10,10 +10,11 @@ from ._arrays import Array
 def to_xyxy(boxes: Array, box_format: str, xp: Any = np) -> Array:
     if box_format == "xyxy":
         return boxes
-    point, size = boxes[..., :2], boxes[..., 2:]
+    x, y, w, h = (boxes[..., column] for column in range(4))
     if box_format == "xywh":
-        return xp.concatenate([point, point + size], axis=-1)
-    return xp.concatenate([point - size / 2, point + size / 2], axis=-1)
+        return xp.stack([x, y, x + w, y + h], axis=-1)
+    half_w, half_h = w / 2, h / 2
+    return xp.stack([x - half_w, y - half_h, x + half_w, y + half_h], axis=-1)
 
 
 def to_xywh(boxes: Array) -> Array:
@@ -29,10 +30,15 @@ def area(boxes: Array) -> Array:
     return width * height
 
 
-def intersection(a: Array, b: Array) -> Array:
-    width = np.minimum(a[..., 2], b[..., 2]) - np.maximum(a[..., 0], b[..., 0])
-    height = np.minimum(a[..., 3], b[..., 3]) - np.maximum(a[..., 1], b[..., 1])
-    return np.maximum(width, 0) * np.maximum(height, 0)
+def intersection(a: Array, b: Array, xp: Any = np) -> Array:
+    width = xp.minimum(a[..., 2], b[..., 2]) - xp.maximum(a[..., 0], b[..., 0])
+    height = xp.minimum(a[..., 3], b[..., 3]) - xp.maximum(a[..., 1], b[..., 1])
+    return width.clip(0) * height.clip(0)
+
+
+def iou(a: Array, b: Array, xp: Any = np) -> Array:
+    inter = intersection(a, b, xp)
+    return inter / ((area(a) + area(b)) - inter)
 
 
 def encode(boxes: Array, others: Array, xp: Any = np) -> Array:

@@ -7,6 +7,7 @@ import numpy as np
 
 from . import _core
 from ._arrays import Array, Library
+from ._options import real_number
 
 Names = tuple[str | None, ...]
 
@@ -23,7 +24,7 @@ class Columns(NamedTuple):
 
 def arithmetic_dtype(library: Library, boxes: Array, scores: Array = None) -> Any:
     def is_double(array: Array) -> bool:
-        return array is not None and array.itemsize >= 8 and library.kind(array) == "f"
+        return array is not None and array.dtype.itemsize >= 8 and library.kind(array) == "f"
 
     wide = library.kind(boxes) != "f" or is_double(boxes) or is_double(scores)
     return library.xp.float64 if wide else library.xp.float32
@@ -50,7 +51,7 @@ def shape_column(library: Library, name: str, column: Any, rows: tuple[int, ...]
     """Return `column` with shape `rows`, or `rows + (4,)` for nearby; a constant stays as it is."""
     may_be_constant = name in ("density", "count")
     if may_be_constant and isinstance(column, int | float | np.integer | np.floating):
-        return float(column)
+        return real_number(name, column + 0)  # the sum makes a bool a number
     column = library.convert(name, column)
     wanted = (*rows, 4) if name == "nearby" else rows
     if column.shape == wanted:
@@ -86,12 +87,12 @@ def not_whole(library: Library, classes: Array) -> Array:
 def cast_columns(library: Library, shaped: Columns) -> Columns:
     xp = library.xp
     dtype = arithmetic_dtype(library, shaped.boxes, shaped.scores)
-    scores = None if shaped.scores is None else library.cast(shaped.scores, dtype)
+    scores: Array = None if shaped.scores is None else library.cast(shaped.scores, dtype)
 
     def cast_attribute(column: Any) -> Array:
         if isinstance(column, float):  # filled in place, so that a GPU needs no copy from the host
             fits = not abs(column) > float(xp.finfo(dtype).max)
-            return xp.full_like(scores, column if fits else math.inf)
+            return library.full(scores.shape, column if fits else math.inf, dtype)
         return None if column is None else library.cast(column, dtype)
 
     boxes, classes = library.cast(shaped.boxes, dtype), shaped.classes

@@ -48,8 +48,11 @@ def greedy_nms(
     Raises:
         ValueError, TypeError: For a bad shape, value or option, which the message names.
     """
-    shared = iou_threshold, score_threshold, max_detections, box_format, backend, check_values
-    return run(boxes, scores, None, None, classes, ("greedy", *shared, "hard"))
+    given = (
+        "greedy", iou_threshold, score_threshold, max_detections, box_format, backend,
+        check_values, "hard",
+    )  # fmt: skip
+    return run(boxes, scores, None, None, classes, given)
 
 
 def soft_nms(
@@ -73,8 +76,11 @@ def soft_nms(
     Duplicates come back with low scores: to count people, pass a confidence as `score_threshold`.
     See `greedy_nms` for the shared arguments.
     """
-    shared = iou_threshold, score_threshold, max_detections, box_format, backend, check_values
-    return run(boxes, scores, None, None, classes, ("soft", *shared, decay, sigma))
+    given = (
+        "soft", iou_threshold, score_threshold, max_detections, box_format, backend,
+        check_values, decay, sigma,
+    )  # fmt: skip
+    return run(boxes, scores, None, None, classes, given)
 
 
 def adaptive_nms(
@@ -97,8 +103,11 @@ def adaptive_nms(
     `density` ([N], [B, N] or a number) is a box's IoU with the person it overlaps most.
     See `soft_nms` for `decay` and `sigma`, and `greedy_nms` for the shared arguments.
     """
-    shared = iou_threshold, score_threshold, max_detections, box_format, backend, check_values
-    return run(boxes, scores, density, None, classes, ("adaptive", *shared, decay, sigma))
+    given = (
+        "adaptive", iou_threshold, score_threshold, max_detections, box_format, backend,
+        check_values, decay, sigma,
+    )  # fmt: skip
+    return run(boxes, scores, density, None, classes, given)
 
 
 def noh_nms(
@@ -132,9 +141,11 @@ def noh_nms(
 
     See `greedy_nms` for the shared arguments.
     """
-    shared = iou_threshold, score_threshold, max_detections, box_format, backend, check_values
-    own = sigma, density_threshold, nearby_sigma, rescue_weight
-    return run(boxes, scores, density, nearby, classes, ("noh", *shared, decay, *own))
+    given = (
+        "noh", iou_threshold, score_threshold, max_detections, box_format, backend,
+        check_values, decay, sigma, density_threshold, nearby_sigma, rescue_weight,
+    )  # fmt: skip
+    return run(boxes, scores, density, nearby, classes, given)
 
 
 def ma_nms(
@@ -168,9 +179,11 @@ def ma_nms(
     Duplicates come back with low scores: to count people, pass a confidence as `score_threshold`.
     See `greedy_nms` for the shared arguments.
     """
-    shared = iou_threshold, score_threshold, max_detections, box_format, backend, check_values
-    own = c1, c2, c3, weak_suppression
-    return run(boxes, scores, density, count, classes, ("ma", *shared, "hard", *own))
+    given = (
+        "ma", iou_threshold, score_threshold, max_detections, box_format, backend,
+        check_values, "hard", c1, c2, c3, weak_suppression,
+    )  # fmt: skip
+    return run(boxes, scores, density, count, classes, given)
 
 
 def nms(boxes: Array, scores: Array, iou_threshold: float) -> Array:

@@ -68,7 +68,10 @@ def real_number(name: str, value: Any, low: float = -math.inf, high: float = mat
         raise TypeError(f"{name} must be a number, got {value!r}")
     if not low <= value <= high:  # type: ignore[operator]
         raise ValueError(f"{name} must be in [{low:g}, {high:g}], got {value!r}")
-    return float(value)
+    try:
+        return float(value)
+    except OverflowError:
+        raise ValueError(f"{name} is too large for a float") from None
 
 
 def whole_number(name: str, value: Any, low: int, high: int = 2**63 - 1) -> int:
@@ -94,7 +97,7 @@ def _positive(name: str, value: Any) -> float:
 
 
 def _flag(name: str, value: Any) -> bool:
-    if not isinstance(value, bool | np.bool_):
+    if not isinstance(value, int | float | np.bool_) or value not in (0, 1):
         raise TypeError(f"{name} must be True or False, got {value!r}")
     return bool(value)
 
@@ -118,12 +121,15 @@ def _round(rule: Rule, dtype: Any) -> Rule:
 
 
 def check_options(*given: Any) -> Options:
-    """Check (method, iou_threshold, score_threshold, max_detections, box_format, backend,
-    check_values, decay, *the method's own options). A scalar array counts as its number."""
+    """Check the arguments of `remembered_options`. A scalar array or tensor counts as its number."""
     try:
         return remembered_options(*given)
-    except TypeError:  # an array, or an unhashable value that the checks will name
+    except TypeError:  # an array or tensor, which is never remembered, or a wrong type
         plain = [value.item() if getattr(value, "ndim", None) == 0 else value for value in given]
+    try:
+        return remembered_options(*plain)
+    except TypeError:  # let the checks name it, not the cache
+        pass
     return remembered_options.__wrapped__(*plain)
 
 

@@ -16,7 +16,7 @@ from ._options import Options, check_options
 
 
 def check_device(name: str, tensor: Tensor, device: torch.device | str) -> None:
-    if tensor.device != torch.device(device):
+    if not (tensor.is_cpu if device == "cpu" else tensor.device == device):
         raise ValueError(f"{name} is on {tensor.device}, but boxes is on {device}")
 
 
@@ -61,7 +61,16 @@ class TensorLibrary(Library):
         return array.to(dtype).contiguous()
 
     def take_rows(self, array: Array, rows: Array) -> Array:
-        return array.gather(-2, rows[..., None].expand(*rows.shape, array.shape[-1]))
+        if rows.ndim == 1:
+            return array[rows]
+        return array[torch.arange(array.shape[0], device=self.device)[:, None], rows]
+
+    def full(self, shape: tuple[int, ...], value: float, dtype: Any) -> Array:
+        return torch.full(shape, value, dtype=dtype, device=self.device)
+
+    @staticmethod
+    def is_tracing() -> bool:
+        return torch.compiler.is_compiling() or torch.jit.is_tracing()
 
 
 @functools.cache
@@ -101,7 +110,7 @@ def _kernels_for(boxes: Tensor, backend: str | None) -> Any:
 
 
 def suppress(columns: tuple[Any, ...], given: tuple[Any, ...]) -> tuple[Tensor, Tensor]:
-    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+    if TensorLibrary.is_tracing():
         import crowdnms.ops as ops
 
         return ops.record(columns, given)

@@ -13,12 +13,13 @@ from torch.utils._pytree import _register_namedtuple
 from ._dispatch import NMSResult
 from ._inputs import arithmetic_dtype
 from ._options import check_options
+from ._postprocess import Detected
 from ._torch import TensorLibrary, suppress_now
 
 _SCHEMA = (
     "(Tensor boxes, Tensor scores, Tensor? density, Tensor? extra, Tensor? classes, str method, "
     "float iou_threshold, float? score_threshold, int? max_detections, str box_format, "
-    "str? backend, bool check_values, str decay, Scalar[] parameters) -> (Tensor, Tensor)"
+    "str? backend, bool check_values, str decay, float[] parameters) -> (Tensor, Tensor)"
 )
 
 
@@ -49,6 +50,7 @@ def _define(name: str, *tags: torch.Tag) -> None:
 _define("crowdnms::suppress", torch.Tag.cudagraph_unsafe)
 _define("crowdnms::suppress_without_waiting")  # a batch with check_values=False
 _register_namedtuple(NMSResult, serialized_type_name="crowdnms.NMSResult")
+_register_namedtuple(Detected, serialized_type_name="crowdnms.Detected")
 
 
 def _as_tensor(value: Any, boxes: Tensor) -> Tensor | None:
@@ -63,7 +65,7 @@ def record(columns: tuple[Any, ...], given: tuple[Any, ...]) -> tuple[Tensor, Te
     """Put one call into the graph that is being traced."""
     boxes, check_values = columns[0], given[6]
     tensors = [_as_tensor(column, boxes) for column in columns]
-    parameters = [value for value in given[8:] if value is not None]  # only the last can be None
+    parameters = [value * 1.0 for value in given[8:] if value is not None]  # only the last can be None
     waits = check_values or boxes.ndim != 3
     operator = torch.ops.crowdnms.suppress if waits else torch.ops.crowdnms.suppress_without_waiting
     return operator(*tensors, *given[:8], parameters)

@@ -13,7 +13,7 @@ import numpy as np
 
 from ._arrays import Array
 from ._attributes import crowd_attributes, encode_nearby
-from ._geometry import area, intersection, to_xywh, to_xyxy
+from ._geometry import iou, to_xywh, to_xyxy
 
 if TYPE_CHECKING:
     from PIL import Image
@@ -25,11 +25,6 @@ class Scene:
     size: tuple[int, int]  # width, height
     people: Array  # [M, 4] xyxy labels, from back to front
     candidates: dict[str, Array]  # float32 boxes, scores, density, count, overlap and nearby
-
-
-def _iou(boxes: Array, others: Array) -> Array:
-    inter = intersection(boxes[:, None], others)
-    return inter / (area(boxes)[:, None] + area(others) - inter)
 
 
 def _place_people(random: np.random.Generator, count: int, size: tuple[int, int]) -> Array:
@@ -74,11 +69,11 @@ def label_attributes(boxes: Array, people: Array) -> dict[str, Array]:
     nobody = np.zeros((2, 4), people.dtype)
     people = np.concatenate([people, nobody])
     with np.errstate(invalid="ignore"):
-        iou = np.nan_to_num(_iou(boxes, people))
-    best, second = np.argsort(-iou, axis=1, kind="stable")[:, :2].T
+        ious = np.nan_to_num(iou(boxes[:, None], people))
+    best, second = np.argsort(-ious, axis=1, kind="stable")[:, :2].T
     rows = np.arange(len(boxes))
     density, count, _ = crowd_attributes(people)
-    matched, overlap = iou[rows, best] >= 0.5, iou[rows, second]
+    matched, overlap = ious[rows, best] >= 0.5, ious[rows, second]
     return {
         "density": density[best] * matched,
         "count": count[best] * matched,
@@ -92,7 +87,7 @@ def generate(seed: int = 0, people: int = 46, size: tuple[int, int] = (960, 540)
     random = np.random.default_rng(seed)
     crowd = _place_people(random, people, size)
     labels = to_xyxy(crowd, "cxcywh")
-    hidden = np.triu(_iou(labels, labels), 1).max(axis=1, initial=0)  # by someone in front
+    hidden = np.triu(iou(labels[:, None], labels), 1).max(axis=1, initial=0)  # by someone in front
 
     # Confident boxes lie close to a person, and doubtful ones scatter.
     owner = np.repeat(np.arange(people), 16)

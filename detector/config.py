@@ -16,6 +16,8 @@ Share = Annotated[float, msgspec.Meta(ge=0, le=1)]
 class Config:
     """The defaults are the MA-NMS paper's CrowdHuman recipe."""
 
+    preset: str = "crowdhuman"  # the one that these settings began as
+
     # Model
     backbone: str = "resnet50.a1_in1k"  # a timm name
     pretrained: bool = True  # start from ImageNet weights, with frozen batch norm
@@ -46,6 +48,7 @@ class Config:
     sampled_proposals: Count = 512
 
     # Losses
+    quality_scores: bool = False  # a person's score is trained towards how well the box fits, not 1
     density_weight: Weight = 2.0
     count_weight: Weight = 0.5
     nearby_weight: Weight = 1.0
@@ -66,7 +69,8 @@ class Config:
     crop: tuple[Count, Count] | None = None  # width, height
     zoom: Annotated[float, msgspec.Meta(ge=1)] = 1.0  # scales vary from 1 / zoom to zoom
     colour_jitter: Share = 0.0
-    blend: Share = 0.0
+    pastes: Whole = 0  # the most people to paste in from another image
+    blend: Share = 0.0  # the share of samples that are two images laid over each other
 
     def __post_init__(self) -> None:
         extra_levels = len(self.anchor_sizes) - len(self.strides)
@@ -89,6 +93,7 @@ class Config:
 
 
 _SLIM = Config(
+    preset="slim",
     backbone="resnet18.a1_in1k",
     strides=(8, 16),
     channels=64,
@@ -118,6 +123,7 @@ _SLIM = Config(
 PRESETS = {
     "crowdhuman": Config(),
     "citypersons": Config(
+        preset="citypersons",
         anchor_ratios=(2.44,),
         short_side=None,
         scale=1.3,
@@ -132,6 +138,7 @@ PRESETS = {
     # For generated scenes: it downloads nothing.
     "tiny": dataclasses.replace(
         _SLIM,
+        preset="tiny",
         backbone="resnet10t",
         pretrained=False,
         strides=(8,),

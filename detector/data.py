@@ -16,6 +16,7 @@ from crowdnms.evaluation import Labels
 from crowdnms.evaluation.images import open_image
 
 from .config import Config
+from .pasting import paste_people
 from .sampling import Target
 
 _IMAGENET_MEAN, _IMAGENET_STD = [123.675, 116.28, 103.53], [58.395, 57.12, 57.375]
@@ -64,6 +65,9 @@ class Samples(torch.utils.data.Dataset[tuple[Tensor, Target]]):
         position = _shuffled(config.seed, epoch, len(self.paths))[place]
         random = np.random.default_rng([config.seed, 1, number])
         image, people, ignore = self._augmented(position, random)
+        if config.pastes:
+            donor = self._augmented(random.integers(len(self.paths)), random, False)
+            image, people = paste_people(image, people, *donor[:2], config.pastes, random)
         if random.random() < config.blend:
             other, more_people, more_ignore = self._augmented(random.integers(len(self.paths)), random)
             if other.size == image.size:
@@ -71,7 +75,7 @@ class Samples(torch.utils.data.Dataset[tuple[Tensor, Target]]):
                 people, ignore = np.r_[people, more_people], np.r_[ignore, more_ignore]
         return to_tensor(image), Target(*(torch.tensor(b, dtype=torch.float32) for b in (people, ignore)))
 
-    def _augmented(self, position: int, random: np.random.Generator) -> tuple[Image.Image, Array, Array]:
+    def _augmented(self, position: int, random: np.random.Generator, crop: bool = True) -> tuple[Image.Image, Array, Array]:
         config = self.config
         zoom = config.zoom ** random.uniform(-1, 1)
         image, factors = resize(open_image(self.paths[position]), config, zoom)
@@ -80,7 +84,7 @@ class Samples(torch.utils.data.Dataset[tuple[Tensor, Target]]):
         if config.clip:
             people = people.clip(0, np.tile(frame[2:], 2))
         people = people[(np.minimum(*sides(people)) >= 1) & (intersection(people, frame) > 0)]
-        if config.crop is not None:
+        if crop and config.crop is not None:
             image, people, ignore = _crop(image, people, ignore, config.crop, random)
         if random.random() < 0.5:
             image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)

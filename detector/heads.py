@@ -11,6 +11,7 @@ from torchvision.models.detection._utils import BoxCoder
 from torchvision.ops import box_iou
 
 from crowdnms import crowd_attributes, encode_nearby
+from crowdnms._geometry import iou
 
 BOX_CODER = BoxCoder((10.0, 10.0, 5.0, 5.0))
 MAX_DENSITY = 0.9  # at 1 the rules would spare exact duplicates
@@ -102,8 +103,8 @@ class NearbyHead(nn.Module):
         """[R, 5]: each proposal's IoU with, and deltas to, its second-best person; else zeros."""
         if len(people) < 2:
             return proposals.new_zeros(len(proposals), 5)
-        iou, ranking = box_iou(proposals, people).sort(dim=1, descending=True, stable=True)
-        overlap, deltas = iou[:, 1:2], BOX_CODER.encode_single(people[ranking[:, 1]], proposals)
+        ious, ranking = box_iou(proposals, people).sort(dim=1, descending=True, stable=True)
+        overlap, deltas = ious[:, 1:2], BOX_CODER.encode_single(people[ranking[:, 1]], proposals)
         return torch.cat([overlap, deltas * (overlap > 0)], dim=1)
 
     @staticmethod
@@ -116,5 +117,17 @@ class NearbyHead(nn.Module):
 
     @staticmethod
     def decode(outputs: Tensor, proposals: Tensor, boxes: Tensor) -> tuple[Tensor, Tensor]:
-        """Overlap and nearby for `noh_nms`, which measures from the final `boxes`."""
-        return outputs[:, 0], encode_nearby(boxes, decode(outputs[:, 1:], proposals))
+        """Overlap and nearby for `noh_nms`, which measures from the final `boxes`.
+
+        When the head cannot tell on which side the neighbour stands, its deltas average out to the
+        box itself, and NOH-NMS would spare duplicates. The overlap has no such fault. So where the
+        deltas imply more overlap than was predicted, the neighbour is moved out until it fits.
+        """
+        overlap, others = outputs[:, 0], decode(outputs[:, 1:], proposals)
+        too_close = iou(proposals, others, torch) > overlap + 1e-3
+        step = ((others - boxes)[:, :2] + (others - boxes)[:, 2:]).repeat(1, 2) / 2
+        stretches = 1.1 ** torch.arange(48, device=boxes.device) - 1
+        tried = others + stretches[:, None, None] * step
+        misfits = (iou(boxes, tried, torch) > overlap)[:-1].cumprod(dim=0).sum(dim=0)
+        moved = others + (stretches[misfits] * too_close)[:, None] * step
+        return overlap, encode_nearby(boxes, moved)

@@ -1,7 +1,6 @@
 """Faster R-CNN with an FPN, ATTB and the NOH head. Boxes are xyxy, in the pixels of its input."""
 
-import itertools
-from typing import Any
+from typing import Any, NamedTuple
 
 import timm
 import torch
@@ -10,15 +9,28 @@ from torch.nn.functional import binary_cross_entropy_with_logits, smooth_l1_loss
 from torchvision.ops import FeaturePyramidNetwork, MultiScaleRoIAlign, clip_boxes_to_image
 from torchvision.ops.feature_pyramid_network import LastLevelMaxPool
 
+from crowdnms._geometry import iou
+
 from .config import Config
 from .heads import BOX_CODER, AttributeHead, ContextModule, NearbyHead, decode, initialise, mean, two_layers
 from .proposals import ProposalNetwork
 from .sampling import Target, assign, sample
 
 
+class _Sample(NamedTuple):
+    """The proposals that carry a loss. From `foreground` on, fields cover only the foreground."""
+
+    boxes: Tensor
+    is_foreground: Tensor
+    foreground: Tensor
+    people: Tensor
+    attributes: Tensor
+    neighbours: Tensor
+
+
 def _backbone(config: Config, weights: str | None) -> Any:
     """`weights` is "hub", a file, or None for random ones."""
-    if not timm.is_model(config.backbone):  # timm would fetch a name like "hf-hub:..."
+    if ":" in config.backbone or not timm.is_model(config.backbone):  # timm would fetch a name like "hf-hub:..."
         raise ValueError(f"timm has no backbone {config.backbone!r}")
     with torch.device("meta"):
         available = timm.create_model(config.backbone, features_only=True).feature_info.reduction()
@@ -50,28 +62,29 @@ class CrowdRCNN(nn.Module):
         self.attribute_head = AttributeHead(features, config.head_width)
         self.nearby_head = NearbyHead(features, config.head_width)
         if config.pretrained:
-            self._freeze_backbone()
+            self._freeze_early_layers()
+        self.train()
 
-    def _frozen_norms(self) -> list[nn.Module]:
-        norms = [each for each in self.backbone.modules() if isinstance(each, nn.BatchNorm2d)]
-        return [*norms] if self.config.pretrained else []
-
-    def _freeze_backbone(self) -> None:
+    def _freeze_early_layers(self) -> None:
+        """Freeze what runs before the end of the last stage within `frozen_stride`."""
         stages = self.backbone.feature_info.info
-        early = [s["module"] for s in stages if s["reduction"] <= self.config.frozen_stride]
-        frozen, names = self._frozen_norms(), [name for name, _ in self.backbone.named_modules()]
-        if early:
-            last = next(name for name in names if name.replace(".", "_") == early[-1].replace(".", "_"))
-            frozen.append(self.backbone.get_submodule(last))
-            before = itertools.takewhile(last.__ne__, names)
-            frozen += [self.backbone.get_submodule(n) for n in before if n and not last.startswith(n + ".")]
-        for module in frozen:
-            module.requires_grad_(False)
+        early = [stage["module"] for stage in stages if stage["reduction"] <= self.config.frozen_stride]
+        if not early:
+            return
+        # timm sometimes flattens a name such as "stages.0" to "stages_0".
+        last = early[-1].replace(".", "_")
+        for name, module in self.backbone.named_modules():
+            if name.replace(".", "_") == last:
+                module.requires_grad_(False)
+                return
+            for parameter in module.parameters(recurse=False):
+                parameter.requires_grad_(False)
 
     def train(self, mode: bool = True) -> "CrowdRCNN":
         super().train(mode)
-        for norm in self._frozen_norms():
-            norm.eval()
+        for module in self.backbone.modules():
+            if self.config.pretrained and isinstance(module, nn.BatchNorm2d):
+                module.eval().requires_grad_(False)
         return self
 
     def _propose(
@@ -87,39 +100,47 @@ class CrowdRCNN(nn.Module):
     def _pooled_context(self, maps: dict[str, Tensor], boxes: list[Tensor], images: Tensor) -> Tensor:
         return self._pooled({level: self.context(maps[level]) for level in self.levels}, boxes, images)
 
+    def _sample(self, proposals: Tensor, target: Target) -> _Sample:
+        config, boxes = self.config, torch.cat([proposals, target.people])
+        matched = assign(boxes, target, config.foreground_iou, config.background_iou)
+        foreground, background = sample(matched, config.sampled_proposals)
+        rows, person = torch.cat([foreground, background]), matched[foreground]
+        return _Sample(
+            boxes=boxes[rows],
+            is_foreground=matched[rows] >= 0,
+            foreground=boxes[foreground],
+            people=target.people[person],
+            attributes=AttributeHead.targets(target.people, person),
+            neighbours=NearbyHead.targets(target.people, boxes[foreground]),
+        )
+
+    def _box_losses(self, outputs: Tensor, batch: _Sample) -> dict[str, Tensor]:
+        deltas, wanted = outputs[batch.is_foreground, 1:], batch.is_foreground.float()
+        if self.config.quality_scores:  # 0.2 at an IoU of 0.5, and 1 from 0.9
+            fit = iou(decode(deltas.detach(), batch.foreground), batch.people, torch)
+            wanted[batch.is_foreground] = ((fit - 0.4) / 0.5).clamp(0, 1)
+        score = binary_cross_entropy_with_logits(outputs[:, 0], wanted, reduction="none")
+        truth = BOX_CODER.encode_single(batch.people, batch.foreground)
+        box = smooth_l1_loss(deltas, truth, beta=1 / 9, reduction="sum")
+        return {"score": mean(score), "box": box / max(len(outputs), 1)}
+
     def forward(self, images: Tensor, targets: list[Target]) -> dict[str, Tensor]:
         """The weighted losses of a padded batch, [B, 3, H, W]."""
-        config = self.config
         maps, proposals, losses = self._propose(images, targets)
-        sampled, foregrounds, is_person, deltas, attributes, neighbours = [], [], [], [], [], []
-        for boxes, target in zip(proposals, targets, strict=True):
-            boxes = torch.cat([boxes, target.people])
-            matched = assign(boxes, target, config.foreground_iou, config.background_iou)
-            foreground, background = sample(matched, config.sampled_proposals)
-            rows = torch.cat([foreground, background])
-            sampled.append(boxes[rows])
-            is_person.append(matched[rows] >= 0)
-            boxes, person = boxes[foreground], matched[foreground]
-            foregrounds.append(boxes)
-            deltas.append(BOX_CODER.encode_single(target.people[person], boxes))
-            attributes.append(AttributeHead.targets(target.people, person))
-            neighbours.append(NearbyHead.targets(target.people, boxes))
+        samples = [self._sample(*pair) for pair in zip(proposals, targets, strict=True)]
+        batch = _Sample(*map(torch.cat, zip(*samples, strict=True)))
+        pooled = self._pooled(maps, [each.boxes for each in samples], images)
+        losses |= self._box_losses(self.box_head(pooled).float(), batch)
 
-        pooled, positive = self._pooled(maps, sampled, images), torch.cat(is_person)
-        outputs = self.box_head(pooled).float()
-        score = binary_cross_entropy_with_logits(outputs[:, 0], positive.float(), reduction="none")
-        box = smooth_l1_loss(outputs[positive, 1:], torch.cat(deltas), beta=1 / 9, reduction="sum")
-        pooled = pooled[positive]
-        predicted = self.attribute_head(pooled, self._pooled_context(maps, foregrounds, images))
-        density, count = AttributeHead.losses(predicted, torch.cat(attributes))
-        overlap, nearby = NearbyHead.losses(self.nearby_head(pooled), torch.cat(neighbours), len(positive))
+        pooled = pooled[batch.is_foreground]
+        context = self._pooled_context(maps, [each.foreground for each in samples], images)
+        density, count = AttributeHead.losses(self.attribute_head(pooled, context), batch.attributes)
+        overlap, nearby = NearbyHead.losses(self.nearby_head(pooled), batch.neighbours, len(batch.boxes))
         return losses | {
-            "score": mean(score),
-            "box": box / max(len(positive), 1),
-            "density": config.density_weight * density,
-            "count": config.count_weight * count,
-            "overlap": config.nearby_weight * overlap,
-            "nearby": config.nearby_weight * nearby,
+            "density": self.config.density_weight * density,
+            "count": self.config.count_weight * count,
+            "overlap": self.config.nearby_weight * overlap,
+            "nearby": self.config.nearby_weight * nearby,
         }
 
     def candidates(
@@ -131,13 +152,13 @@ class CrowdRCNN(nn.Module):
         pooled = self._pooled(maps, proposals, image)
         outputs = self.box_head(pooled).float()
         rows = (outputs[:, 0].sigmoid() > min_score).nonzero()[:, 0]
-        pooled, outputs, anchors = pooled[rows], outputs[rows], proposals[0][rows]
-        boxes = decode(outputs[:, 1:], anchors)
+        pooled, outputs, chosen = pooled[rows], outputs[rows], proposals[0][rows]
+        boxes = decode(outputs[:, 1:], chosen)
         boxes = clip_boxes_to_image(boxes, size[::-1]) if self.config.clip else boxes
         found = {"boxes": boxes, "scores": outputs[:, 0].sigmoid()}
         if "attb" in heads:
-            predicted = self.attribute_head(pooled, self._pooled_context(maps, [anchors], image))
+            predicted = self.attribute_head(pooled, self._pooled_context(maps, [chosen], image))
             found["density"], found["count"] = AttributeHead.decode(predicted)
         if "noh" in heads:
-            found["overlap"], found["nearby"] = NearbyHead.decode(self.nearby_head(pooled), anchors, boxes)
+            found["overlap"], found["nearby"] = NearbyHead.decode(self.nearby_head(pooled), chosen, boxes)
         return found

@@ -4,7 +4,9 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torchvision.ops import box_area, box_iou
+from torchvision.ops import box_iou
+
+from crowdnms._geometry import area, intersection
 
 BACKGROUND, UNUSED = -1, -2
 _PAIRS_AT_ONCE = 1 << 24  # half a million anchors by hundreds of people would not fit a GPU
@@ -16,9 +18,7 @@ class Target(NamedTuple):
 
 
 def _inside_any(boxes: Tensor, regions: Tensor) -> Tensor:
-    corner = torch.maximum(boxes[:, None, :2], regions[:, :2])
-    sides = (torch.minimum(boxes[:, None, 2:], regions[:, 2:]) - corner).clamp(min=0)
-    return (sides.prod(dim=2) >= 0.5 * box_area(boxes)[:, None]).any(dim=1)
+    return (intersection(boxes[:, None], regions, torch) >= 0.5 * area(boxes)[:, None]).any(dim=1)
 
 
 def assign(

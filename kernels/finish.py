@@ -9,7 +9,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .rounds import Progress, any_in_row, pair_overlaps, precedes
+from .rounds import Progress, any_other, pair_overlaps, precedes
 from .rules import INF, NO_ROW, Block, Pointer, apply_hit, best_of, gate_of, initial_state
 from .tiles import Tiles, box_at, core_of, load_rule, next_near, reach_of, slots_of
 
@@ -63,7 +63,7 @@ def prepare_replay(
         others = slots_of(near, TILE)
         is_open = (tl.load(progress.scores + others) > -INF) & (tl.load(progress.kept_in + others) == 0)
         u, shares = pair_overlaps(tiles, box, label, others)
-        matters |= any_in_row(is_open[None, :] & shares & (u >= gate[:, None]))
+        matters |= any_other(is_open[:, None] & shares & (u >= gate[None, :]))
         near = next_near(tiles, reach, progress.best_open, -INF, near + 1, end, SCAN)
 
     given = tl.load(tiles.scores + slot, (score > -INF) & ~is_kept, -INF)

@@ -29,13 +29,13 @@ def describe_tiles(
     near = next_near(tiles, reach, tiles.best, -INF, start, end, SCAN)
     while near < end:
         others = slots_of(near, TILE)
-        other_row = tl.load(tiles.rows + others)[None, :]
+        other_row = tl.load(tiles.rows + others)[:, None]
         u, touches = pair_overlaps(tiles, box, label, others)  # empty slots have no area
-        touches &= other_row != row[:, None]
-        count += tl.sum((touches & (u >= rule.gate)).to(tl.int32), 1)
+        touches &= other_row != row[None, :]
+        count += tl.sum((touches & (u >= rule.gate)).to(tl.int32), 0)
         u = tl.where(touches, u, 0.0)
-        most = tl.max(u, 1)
-        most_row = tl.min(tl.where(u == most[:, None], other_row, NO_ROW), 1)
+        most = tl.max(u, 0)
+        most_row = tl.min(tl.where(u == most[None, :], other_row, NO_ROW), 0)
         closer = (most > 0) & precedes(most, most_row, density, partner)
         density, partner = tl.where(closer, most, density), tl.where(closer, most_row, partner)
         near = next_near(tiles, reach, tiles.best, -INF, near + 1, end, SCAN)

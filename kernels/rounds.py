@@ -32,14 +32,17 @@ def precedes(score: Block, row: Block, other_score: Block, other_row: Block) -> 
 
 @triton.jit
 def pair_overlaps(tiles: Tiles, box: Box, label: Block, others: Block) -> tuple[Block, Block]:
-    """[own, others]: the IoU, and whether the two share a class and some area."""
-    u, shares = overlap(down(box), across(box_at(tiles, others)))
-    return u, shares & (label[:, None] == tl.load(tiles.classes + others)[None, :])
+    """[others, own]: the IoU, and whether the two share a class and some area.
+
+    This way round, a thread holds one own box throughout, and few registers are needed.
+    """
+    u, shares = overlap(across(box), down(box_at(tiles, others)))
+    return u, shares & (label[None, :] == tl.load(tiles.classes + others)[:, None])
 
 
 @triton.jit
-def any_in_row(pairs: Block) -> Block:
-    return tl.max(pairs.to(tl.int32), 1) != 0
+def any_other(pairs: Block) -> Block:
+    return tl.max(pairs.to(tl.int32), 0) != 0
 
 
 @triton.jit(do_not_specialize=["per_image", "this_round"])
@@ -69,10 +72,10 @@ def keep_winners(
         kept_in = tl.load(progress.kept_in + others)
         is_open = (kept_in == 0) | (kept_in == this_round)
         rival = tl.where(is_open, tl.load(progress.scores + others), -INF)
-        ahead = precedes(rival[None, :], tl.load(tiles.rows + others)[None, :], score[:, None], row[:, None])
+        ahead = precedes(rival[:, None], tl.load(tiles.rows + others)[:, None], score[None, :], row[None, :])
         u, shares = pair_overlaps(tiles, box, label, others)
-        either_gate = tl.minimum(gate[:, None], gate_of(tl.load(tiles.density + others), rule)[None, :])
-        wins &= ~any_in_row(ahead & shares & (u >= either_gate))
+        either_gate = tl.minimum(gate[None, :], gate_of(tl.load(tiles.density + others), rule)[:, None])
+        wins &= ~any_other(ahead & shares & (u >= either_gate))
         start = tl.where(tl.max(wins.to(tl.int32), 0) != 0, near + 1, end)  # a pile ends early
         near = next_near(tiles, reach, progress.best_open, -INF, start, end, SCAN)
 
@@ -108,13 +111,13 @@ def _next_hitters(
         score = tl.load(progress.scores + others, tl.load(progress.kept_in + others) > since, -INF)
         row = tl.load(tiles.rows + others)
         u, hits = pair_overlaps(tiles, box, label, others)
-        hits &= u >= gate_of(tl.load(tiles.density + others), rule)[None, :]
-        hits &= precedes(last_score[:, None], last_row[:, None], score[None, :], row[None, :])
-        hitting = tl.where(hits, score[None, :], -INF)
-        top = tl.max(hitting, 1)
+        hits &= u >= gate_of(tl.load(tiles.density + others), rule)[:, None]
+        hits &= precedes(last_score[None, :], last_row[None, :], score[:, None], row[:, None])
+        hitting = tl.where(hits, score[:, None], -INF)
+        top = tl.max(hitting, 0)
         # A row and its lane in one number, so that one reduction finds both.
         tagged = tl.where(score > -INF, row, 0) * TILE + tl.arange(0, TILE)
-        tag = tl.min(tl.where(hitting == top[:, None], tagged[None, :], NO_ROW), 1)
+        tag = tl.min(tl.where(hitting == top[None, :], tagged[:, None], NO_ROW), 0)
         sooner = precedes(top, tag // TILE, best_score, best_row)
         best_score, best_row = tl.where(sooner, top, best_score), tl.where(sooner, tag // TILE, best_row)
         best_slot = tl.where(sooner, near.to(tl.int64) * TILE + tag % TILE, best_slot)

@@ -1,22 +1,25 @@
+import contextlib
 import dataclasses
 import os
 from pathlib import Path
 
 import pytest
-from hypothesis import HealthCheck, Phase, settings
 
 from crowdnms import _core
 
-settings.register_profile(
-    "seeded",
-    derandomize=True,
-    database=None,
-    deadline=None,
-    max_examples=int(os.environ.get("CROWDNMS_EXAMPLES", 100)),
-    suppress_health_check=list(HealthCheck),
-    phases=[Phase.generate],  # a scene comes from a seed, which does not shrink
-)
-settings.load_profile("seeded")
+with contextlib.suppress(ImportError):  # the GPU tests run without it
+    from hypothesis import HealthCheck, Phase, settings
+
+    settings.register_profile(
+        "seeded",
+        derandomize=True,
+        database=None,
+        deadline=None,
+        max_examples=int(os.environ.get("CROWDNMS_EXAMPLES", 100)),
+        suppress_health_check=list(HealthCheck),
+        phases=[Phase.generate],  # a scene comes from a seed, which does not shrink
+    )
+    settings.load_profile("seeded")
 
 try:
     import torch

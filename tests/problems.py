@@ -4,7 +4,6 @@ import dataclasses
 import inspect
 
 import numpy as np
-from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 from crowdnms import reference
@@ -101,39 +100,38 @@ def make_problem(method, dtype, layout, size, seed, labels=None, **options):
 
 
 _SHARED = {
-    "score_threshold": st.sampled_from([None, 0, 0.05, 0.25, 0.5]),
-    "max_detections": st.sampled_from([None, None, 0, 1, 5, 1000]),
-    "box_format": st.sampled_from(["xyxy", "xywh", "cxcywh"]),
-    "labels": st.sampled_from([(7,), (0, 1), (-(2**63), -1, 2**24, 2**24 + 1, 2**63 - 1), range(90)]),
+    "iou_threshold": GATES,
+    "score_threshold": [None, 0, 0.001, 0.001, 0.05, 0.25, 0.5],
+    "max_detections": [None] * 8 + [0, 1, 5, 1000],
+    "box_format": ["xyxy", "xyxy", "xywh", "cxcywh"],
+    "labels": [None] * 4 + [(7,), (0, 1), (-(2**63), -1, 2**24, 2**24 + 1, 2**63 - 1), range(90)],
 }
-_DECAY = {"decay": st.sampled_from(["hard", "linear", "gaussian"]), "sigma": st.sampled_from([0.05, 0.5, 3])}
+_DECAY = {"decay": ["hard", "linear", "gaussian"], "sigma": [0.05, 0.5, 3]}
 _OWN = {
     "greedy": {},
     "soft": _DECAY,
     "adaptive": _DECAY,
     "noh": _DECAY
     | {
-        "density_threshold": st.sampled_from([0, 0.3, 0.5, 1]),
-        "nearby_sigma": st.sampled_from([0.1, 0.2, 1]),
-        "rescue_weight": st.sampled_from([None, 0, 0.3, 0.6, 1]),
+        "density_threshold": [0, 0.3, 0.5, 1],
+        "nearby_sigma": [0.1, 0.2, 1],
+        "rescue_weight": [None, 0, 0.3, 0.6, 1],
     },
     "ma": {
-        "c1": st.sampled_from([0.3, 1, 4, 7.5]),
-        "c2": st.sampled_from([1, 2.5, 3, 20]),
-        "c3": st.sampled_from([1, 1.5, 4]),
-        "weak_suppression": st.booleans(),
+        "c1": [0.3, 1, 4, 7.5],
+        "c2": [1, 2.5, 3, 20],
+        "c3": [1, 1.5, 4],
+        "weak_suppression": [True, True, False],
     },
 }
 
 
-@st.composite
-def problems(draw, method, dtype, sizes=SIZES):
-    # Hypothesis favours the first of a list, so the seed chooses the scene.
-    options = draw(st.fixed_dictionaries(_OWN[method], optional=_SHARED))
-    seed = draw(st.integers(0, 2**32))
-    random = np.random.default_rng([seed, len(str(options))])
-    layout, size, gate = (each[random.integers(len(each))] for each in (LAYOUTS, sizes, GATES))
-    return make_problem(method, dtype, layout, size, seed, iou_threshold=gate, **options)
+def random_problem(method, dtype, seed, sizes=SIZES):
+    """The seed decides the layout, the size and every option, so a failure repeats from it."""
+    random = np.random.default_rng([seed, *method.encode(), np.dtype(dtype).itemsize])
+    choices = {"layout": LAYOUTS, "size": sizes} | _SHARED | _OWN[method]
+    chosen = {name: values[random.integers(len(values))] for name, values in choices.items()}
+    return make_problem(method, dtype, seed=int(random.integers(2**32)), **chosen)
 
 
 def _replay(image, rule, limit, indices, scores):

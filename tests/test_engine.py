@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
-from problems import DTYPES, GATES, LAYOUTS, SIZES, assert_right, attributes_by_brute_force, make_problem, problems
+from problems import DTYPES, GATES, LAYOUTS, SIZES, assert_right, attributes_by_brute_force, make_problem, random_problem
 
 import crowdnms
 from crowdnms._methods import METHODS
@@ -15,17 +15,17 @@ pytestmark = [pytest.mark.usefixtures("instruction_set"), pytest.mark.parametriz
 
 
 @pytest.mark.parametrize("method", METHODS)
-@given(data=st.data())
-def test_agrees_with_the_reference(method, dtype, data):
-    problem = data.draw(problems(method, dtype))
+@given(seed=st.integers(0, 2**32))
+def test_agrees_with_the_reference(method, dtype, seed):
+    problem = random_problem(method, dtype, seed)
     assert_right(problem, problem.run())
 
 
 @pytest.mark.parametrize("method", METHODS)
 @settings(max_examples=max(settings().max_examples // 25, 1))
-@given(data=st.data())
-def test_agrees_where_the_tree_grows_a_level(method, dtype, data):
-    problem = data.draw(problems(method, dtype, [1023, 2047, 2048, 2049, 2561, 4100]))
+@given(seed=st.integers(0, 2**32))
+def test_agrees_where_the_tree_grows_a_level(method, dtype, seed):
+    problem = random_problem(method, dtype, seed, [1023, 2047, 2048, 2049, 2561, 4100])
     assert_right(problem, problem.run())
 
 
@@ -80,3 +80,17 @@ def test_crowd_attributes(dtype, layout, size, gate, labels, seed):
     assert_array_equal(density, expected[0])
     assert_array_equal(count, expected[1])
     assert_allclose(nearby, expected[2], rtol=1e-6)
+
+
+def test_a_weight_fades_to_zero_and_stays_there(dtype):
+    boxes, scores = np.array([[0, 0, 4, 4]] * 2, dtype), np.ones(2, dtype)
+    for exponent in (1, 80, 100, 110, 700, 740, 750, 755, 1e4, 1e30):
+        kept = crowdnms.soft_nms(boxes, scores, decay="gaussian", sigma=1 / exponent, score_threshold=0)
+        expected = np.exp(-np.array([0, exponent], dtype))
+        assert_allclose(kept.scores, expected[expected > 0], rtol=1e-4, atol=np.finfo(dtype).smallest_subnormal)
+
+
+def test_a_subnormal_density_is_raised_to_its_power(dtype):
+    density = 9 * np.finfo(dtype).smallest_subnormal
+    kept = crowdnms.ma_nms(np.array([[0, 0, 4, 4]] * 2, dtype), np.ones(2, dtype), density, 0, 0, c1=0.001)
+    assert_allclose(kept.scores, [1, float(density) ** 0.001], rtol=1e-4)

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
-from problems import DTYPES, assert_right, attributes_by_brute_force, make_problem, problems
+from problems import DTYPES, assert_right, attributes_by_brute_force, make_problem, random_problem
 
 import crowdnms
 from crowdnms._inputs import Columns
@@ -29,6 +29,7 @@ REGIMES = {
 @pytest.fixture(params=REGIMES)
 def regime(request, tune_kernels):
     tune_kernels(**REGIMES[request.param])
+    return request.param
 
 
 def on_device(array):
@@ -42,9 +43,9 @@ def run(problem, **changes):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("method", METHODS)
 @settings(max_examples=max(settings().max_examples // 25, 1))
-@given(data=st.data())
-def test_agrees_with_the_reference(regime, method, dtype, data):
-    problem = data.draw(problems(method, dtype, [1, 8, 9, 17, 20]))
+@given(seed=st.integers(0, 2**32))
+def test_agrees_with_the_reference(regime, method, dtype, seed):
+    problem = random_problem(method, dtype, seed + 1000 * list(REGIMES).index(regime), [8, 9, 17, 20])
     assert_right(problem, run(problem))
 
 

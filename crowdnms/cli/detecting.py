@@ -60,9 +60,8 @@ def train(arguments: argparse.Namespace) -> None:
 
     if arguments.resume:
         config, _ = read_checkpoint(arguments.out / "checkpoint.pt")
-        preset = detector.PRESETS.get(arguments.preset, config)
-        if preset.backbone != config.backbone and preset.strides != config.strides:
-            raise ValueError(f"{arguments.out} was not trained with --preset {arguments.preset}")
+        if arguments.preset not in (None, config.preset):
+            raise ValueError(f"{arguments.out} has preset {config.preset!r}, not {arguments.preset!r}")
     elif arguments.preset:
         config = detector.PRESETS[arguments.preset]
     else:

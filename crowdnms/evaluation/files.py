@@ -4,12 +4,15 @@ import contextlib
 import json
 import os
 import re
+import subprocess
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
+from .._arrays import NUMPY
 from .._geometry import to_xywh, to_xyxy
 from .data import ATTRIBUTES, Detections, Labels, Size, id_text
 
@@ -89,27 +92,31 @@ def read_detections(path: PathLike, category: int | None = None) -> Detections:
         return _candidates(path) if layout == ".npz" else json_formats.crowdhuman_results(text)
 
 
-@contextlib.contextmanager
-def _decoding(kind: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # damaged binary files raise a dozen unrelated types
-        raise ValueError(f"cannot be read as {kind}, and may be cut off: {error}") from None
+_MAT_TO_JSON = """
+import json, sys, scipy.io
+contents = scipy.io.loadmat(sys.stdin.buffer, simplify_cells=True)
+cells = contents.get("anno_val_aligned", contents.get("anno_train_aligned"))
+json.dump(cells, sys.stdout, default=lambda array: array.tolist())
+"""
 
 
 def _mat_labels(path: PathLike) -> Labels:
-    import scipy.io
+    import scipy  # noqa: F401  its absence is not the file's fault
 
-    with open(path, "rb") as file, _decoding("a MATLAB file"):
-        contents = scipy.io.loadmat(file, simplify_cells=True)
-    cells = contents.get("anno_val_aligned", contents.get("anno_train_aligned"))
+    # In a process of its own, because a damaged file can crash SciPy's reader.
+    with open(path, "rb") as file:
+        reader = subprocess.run([sys.executable, "-Pc", _MAT_TO_JSON], stdin=file, capture_output=True)
+    if reader.returncode:
+        cause = reader.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        raise ValueError(f"cannot be read as a MATLAB file, and may be cut off. {cause}")
+    cells = json.loads(reader.stdout)
     if cells is None:
         raise ValueError("found neither anno_val_aligned nor anno_train_aligned")
     tables, file_names = [np.zeros((0, 10))], {}
     for number, cell in enumerate([cells] if isinstance(cells, dict) else cells, 1):
         if not isinstance(cell, dict) or not {"cityname", "im_name", "bbs"} <= cell.keys():
             raise ValueError(f"image {number} lacks cityname, im_name or bbs")
-        table = np.asarray(cell["bbs"], np.float64)  # stored in 8 or 16 bits, which areas overflow
+        table = np.asarray(cell["bbs"], np.float64)
         if table.size and table.shape[-1:] != (10,):
             raise ValueError(f"image {number}: bbs must have 10 columns, got {list(table.shape)}")
         tables.append(table.reshape(-1, 10))
@@ -129,10 +136,13 @@ def _mat_labels(path: PathLike) -> Labels:
 
 def _candidates(path: PathLike) -> Detections:
     required = ("image_id", "boxes", "scores")
-    with open(path, "rb") as file, _decoding("an .npz file of plain arrays"):
-        archive = np.lib.npyio.NpzFile(file, allow_pickle=False)
-        known = (*required, "width", "height", *ATTRIBUTES)
-        columns = {name: np.asarray(archive[name]) for name in known if name in archive}
+    known = (*required, "width", "height", *ATTRIBUTES)
+    with open(path, "rb") as file:
+        try:
+            archive = np.lib.npyio.NpzFile(file, allow_pickle=False)
+            columns = {name: np.asarray(archive[name]) for name in known if name in archive}
+        except Exception as error:  # damaged archives raise a dozen unrelated types
+            raise ValueError(f"cannot be read as an .npz file of plain arrays, and may be cut off: {error}") from None
     if missing := [name for name in required if name not in columns]:
         raise ValueError(f"has no array named {missing[0]!r}, only {archive.files}")
     sides = [columns.pop(name) for name in ("width", "height") if name in columns]
@@ -143,6 +153,7 @@ def _sizes_by_id(image_id: Any, sides: list[Any]) -> dict[Any, Size]:
     ids = image_id.reshape(-1)
     if len(ids) == 1:  # one id for all boxes
         ids = ids.repeat(sides[0].size)
+    sides = [NUMPY.convert("width and height", side) for side in sides]
     if len(sides) != 2 or any(side.size not in (1, ids.size) for side in sides):
         raise ValueError("width and height must both be given, as one number or one for each box")
     width, height = (np.broadcast_to(side.reshape(-1), ids.shape).astype(float) for side in sides)

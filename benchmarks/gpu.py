@@ -1,0 +1,117 @@
+"""The Triton kernels beside torchvision on CUDA, an eager PyTorch loop, and C++ with its copies."""
+
+import argparse
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+import torchvision
+import triton
+from harness import Frame, Job, add_files_argument, mean_size, method_job, read_frames, tiled, time_jobs
+
+from crowdnms._geometry import encode
+from crowdnms._methods import METHODS
+from crowdnms.cli.common import format_table
+
+MOST_BOXES_FOR_EAGER = 10_000
+
+
+def eager_loop(method: str, boxes: Any, scores: Any, density: Any = None, extra: Any = None) -> list[int]:
+    """The default rescoring rules as a PyTorch user would write them, with one wait a pick."""
+    scores, kept, count = scores.clone(), [], extra
+    while True:
+        best, m = scores.max(0)
+        best, m = torch.stack([best, m]).tolist()
+        if best <= 0.001:
+            return kept
+        kept.append(m := int(m))
+        scores[m] = 0
+        u = torchvision.ops.box_iou(boxes[m : m + 1], boxes)[0]
+        hit = u >= 0.5
+        if method == "soft":
+            weight = 1 - u
+        elif method == "noh":
+            distance = (encode(boxes[m], boxes, torch) - extra[m]).square().sum(1)
+            weight = torch.exp(-distance / 0.08) * (density[m] >= 0.3)
+        else:
+            n_m = density[m].clamp(min=0.5)
+            weight = torch.where(u < n_m, 1.5 - u, (n_m / u) ** 4)
+            weight = torch.where(count < 0, weight ** torch.where(u < n_m, 3, 4), weight)
+            count = count - hit.float()
+        scores = torch.where(hit, scores * weight, scores)
+
+
+def finished(job: Job) -> Job:
+    def call(*arguments: Any) -> None:
+        job[0](*arguments)
+        if arguments[0].is_cuda:
+            torch.cuda.synchronize()
+
+    return call, job[1]
+
+
+def check_same_boxes(name: str, ours: Any, theirs: Any) -> None:
+    ours, theirs = (torch.as_tensor(each).cpu().numpy() for each in (ours, theirs))
+    if len(np.setxor1d(ours, theirs)) > 0.005 * len(ours):  # ties, and decisions within rounding
+        raise SystemExit(f"{name} and the Triton kernels disagree")
+
+
+def rows_for(title: str, frames: list[Frame], convert: Callable[[Any], Any]) -> list[list[str]]:
+    is_batch, rows = frames[0]["boxes"].ndim == 3, []
+    greedy_calls = method_job("greedy", frames, convert)[1]
+    if is_batch:
+        images, size = frames[0]["scores"].shape
+        image_of = convert(np.repeat(np.arange(images), size))
+        greedy = {
+            "torchvision loop": lambda b, s: [torchvision.ops.nms(*each, 0.5) for each in zip(b, s, strict=True)],
+            "batched_nms": lambda b, s: torchvision.ops.batched_nms(b.view(-1, 4), s.view(-1), image_of, 0.5),
+        }
+    else:
+        greedy = {"torchvision": lambda b, s: torchvision.ops.nms(b, s, 0.5)}
+    for method in (name for name, each in METHODS.items() if frames[0].keys() >= set(each.attributes)):
+        is_rescoring = method not in ("greedy", "adaptive")
+        cap = {"max_detections": 100 if is_batch and is_rescoring else None}
+        ours, cpp = (method_job(method, frames, convert, backend=b, **cap) for b in ("triton", "cpp"))
+        others = {name: (function, greedy_calls) for name, function in greedy.items()}
+        if is_rescoring and not is_batch and mean_size(frames) <= MOST_BOXES_FOR_EAGER:
+            others["eager loop"] = functools.partial(eager_loop, method), ours[1][:1]
+        kept = ours[0](*ours[1][0]).indices
+        check_same_boxes("C++", kept, cpp[0](*cpp[1][0]).indices)
+        for name in others.keys() & {"eager loop", "torchvision" * (method == "greedy")}:
+            check_same_boxes(name, kept, others[name][0](*others[name][1][0]))
+        jobs = {"ours": ours, "cpp": cpp, **others}
+        times = time_jobs({name: finished(job) for name, job in jobs.items()}, 0.2)
+        peers = min(times[name] for name in greedy), times.get("eager loop"), times["cpp"]
+        ratios = [f"{peer / times['ours']:.1f}×" if peer else "" for peer in peers]
+        rows.append([f"{title}, {method}", f"{times['ours'] * 1e6:,.0f}", *ratios])
+    return rows
+
+
+def cut(frame: Frame, size: int) -> Frame:
+    return {name: column[:size] for name, column in frame.items()}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add_files_argument(parser)
+    source, frames = read_frames((parser.parse_args().files or [None])[0])
+    if not torch.cuda.is_available():
+        raise SystemExit("this benchmark needs a GPU")
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, Triton {triton.__version__}; {source}\n")
+    convert = functools.partial(torch.as_tensor, device="cuda")
+
+    def frames_of(size: int, count: int) -> list[Frame]:
+        return [cut(tiled(frames, 2 + int(1.2 * size / mean_size(frames)), n), size) for n in range(count)]
+
+    rows = []
+    for size, count in ((1000, 16), (4000, 8), (10_000, 4), (100_000, 2)):
+        rows += rows_for(f"{size:,} boxes", frames_of(size, count), convert)
+    parts = frames_of(1000, 32)
+    rows += rows_for("32 × 1,000", [{n: np.stack([p[n] for p in parts]) for n in parts[0]}], convert)
+    print(format_table(["", "µs", "vs torchvision greedy", "vs eager loop", "vs C++ and copies"], rows))
+
+
+if __name__ == "__main__":
+    main()

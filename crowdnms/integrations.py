@@ -1,0 +1,58 @@
+"""Puts crowdnms into other libraries' detectors."""
+
+import types
+from typing import Any
+
+from ._methods import METHODS, batched_nms
+from ._options import one_of
+
+
+def swap_torchvision_nms(model: Any, method: str = "soft", **options: Any) -> Any:
+    """Replace the final NMS of a torchvision Faster R-CNN, RetinaNet or FCOS, and return the model.
+
+    The model then returns the rescored scores. Its proposals, its weights and other models are
+    left alone. These detectors predict no attributes, so `method` is "greedy", "soft" or "ma" on
+    zeros. `options` go to the method; the thresholds and the cap default to the model's own.
+    """
+    one_of("method", method, ("greedy", "soft", "ma"))
+    owner = getattr(model, "roi_heads", model)
+    original = getattr(type(owner), "postprocess_detections", None)
+    if original is None or not {"box_ops", "batched_nms"} <= set(original.__code__.co_names):
+        raise TypeError(f"model must be a torchvision detector, got {type(model).__name__}")
+    swapped = _Postprocessing(owner, method, options)
+    swapped.rescore([], [], [], 0.5)  # a bad option fails now, and leaves the model as it was
+    owner.postprocess_detections = swapped
+    owner.detections_per_img = options.get("max_detections", owner.detections_per_img)
+    return model
+
+
+class _Postprocessing:
+    """Runs torchvision's own post-processing code, with another `box_ops.batched_nms` in its view.
+
+    That copies none of the code and patches no module. Being an object, it survives deepcopy.
+    """
+
+    def __init__(self, owner: Any, method: str, options: dict[str, Any]) -> None:
+        self.owner, self.method, self.options = owner, method, options
+
+    def __call__(self, *arguments: Any) -> Any:
+        original = type(self.owner).postprocess_detections
+        box_ops = vars(original.__globals__["box_ops"]) | {"batched_nms": self.batched_nms}
+        scope = original.__globals__ | {"box_ops": types.SimpleNamespace(**box_ops)}
+        return types.FunctionType(original.__code__, scope)(self.owner, *arguments)
+
+    def rescore(self, boxes: Any, scores: Any, labels: Any, iou_threshold: float) -> Any:
+        own = {
+            "iou_threshold": iou_threshold,
+            "score_threshold": self.owner.score_thresh,
+            "max_detections": self.owner.detections_per_img,
+        }
+        function, attributes = METHODS[self.method].function, METHODS[self.method].attributes
+        return function(boxes, scores, *[0] * len(attributes), classes=labels, **own | self.options)
+
+    def batched_nms(self, boxes: Any, scores: Any, labels: Any, iou_threshold: float) -> Any:
+        if self.method == "greedy" and not self.options:
+            return batched_nms(boxes, scores, labels, iou_threshold)
+        kept, new_scores = self.rescore(boxes, scores, labels, iou_threshold)
+        scores[kept] = new_scores.to(scores.dtype)  # the caller reads its results from here
+        return kept

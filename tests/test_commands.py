@@ -1,0 +1,172 @@
+"""`evaluate`, `compare` and `demo`, on files as users save them."""
+
+import json
+import re
+
+import numpy as np
+import pytest
+from PIL import Image
+from samples import lines, write_samples
+
+import crowdnms
+from crowdnms.cli import main
+from crowdnms.evaluation import read_detections, read_labels, write_candidates, write_results
+from crowdnms.scenes import generate
+
+EXPECTED = pytest.approx({"ap": 0, "recall": 50, "mr": 50, "ji": 50}, abs=1e-3)
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    write_samples(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+@pytest.fixture
+def run(capsys):
+    def run(command, status=0):
+        assert main(command.split()) == status
+        out, err = capsys.readouterr()
+        if status:
+            assert (out, err.count("\n")) == ("", 1)
+        return err if status else json.loads(out) if "--json" in command else out
+
+    return run
+
+
+@pytest.mark.parametrize("labels", ["labels.odgt", "coco.json", "city.json", "city.mat"])
+@pytest.mark.parametrize("results", ["results.jsonl", "results.json", "candidates.npz"])
+def test_every_pair_of_formats(run, labels, results):
+    assert run(f"evaluate {labels} {results} --protocol crowdhuman --no-clip --json") == EXPECTED
+    if labels.startswith("city"):
+        subsets = run(f"evaluate {labels} {results} --json")
+        assert (subsets["reasonable"], subsets["heavy"]) == (pytest.approx(50), None)
+
+
+@pytest.mark.parametrize("files", [("labels.odgt", "results.jsonl"), ("coco.json", "results.json")])
+def test_a_bom_crlf_and_blank_lines(run, folder, files):
+    for name in files:
+        text = (folder / name).read_text()
+        (folder / name).write_bytes(("\ufeff\n" + text + " \n").replace("\n", "\r\n\r\n").encode())
+    assert run(f"evaluate {' '.join(files)} --json") == EXPECTED
+
+
+def test_sizes_come_from_upright_images(run, folder):
+    assert "--images FOLDER" in run("evaluate labels.odgt results.json", 1)
+    exif = Image.Exif()
+    exif[274] = 6
+    (folder / "Images").mkdir()
+    Image.new("RGB", (250, 30)).save("Images/001.jpg", exif=exif)  # upright, it is 30 wide
+    (folder / "results.json").write_text('[{"image_id": 1, "bbox": [10, 10, 500, 200], "score": 1}]')
+    assert run("evaluate labels.odgt results.json --images . --json")["recall"] == 50
+    assert run("evaluate labels.odgt results.json --no-clip --json")["recall"] == 0
+
+
+def test_choosing_a_category(run, folder):
+    assert "no result with category_id 3" in run("evaluate coco.json results.json --category car", 1)
+    (folder / "coco.json").write_text((folder / "coco.json").read_text().replace("person", "walker"))
+    assert "give --category one of" in run("evaluate coco.json results.json", 1)
+    assert run("evaluate coco.json results.json --category walker --json") == EXPECTED
+
+
+def result(image="001", **box):
+    return {"ID": image, "dtboxes": [{"box": [0, 0, 5, 5], "score": 1} | box]}
+
+
+@pytest.mark.parametrize(
+    ("contents", "message"),
+    [
+        ("", "the file is empty"),
+        ("image,x,y\n", "found no 'gtboxes'"),
+        ("\n" + lines(result(), result("002"))[:-20], "line 3: the JSON is cut off"),
+        (lines(result(score="high")), r"line 1: Expected `float`, got `str` - at `\$.dtboxes\[0\].score`"),
+        (lines(result(score=float("nan"))), "line 1: .* near .*NaN"),
+        (lines(result(box=[0, 0, -5, 5])), r"line 1: .*>= 0.* at `\$.dtboxes\[0\].box\[2\]`"),
+        (lines(result(), result()), "line 2: image '001' is also on line 1"),
+        (lines(result("new\nline")), r"a detection is for image 'new\\nline', which is not among"),
+        ('[{"image_id": 1, "score": 1}]', r"Object missing required field `bbox` - at `\$\[0\]`"),
+        ("[" * 100_000, "Expected `object`"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_a_bad_result_file(run, folder, contents, message):
+    (folder / "bad.json").write_text(contents)
+    assert re.match(f"crowdnms evaluate: bad.json: {message}", run("evaluate labels.odgt bad.json", 1))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"scores": None}, "has no array named 'scores'"),
+        ({"scores": [1, 2]}, r"scores must have shape \[3\]"),
+        ({"density": [0, 2, 0]}, r"density\[1\], in image '1', is 2.0"),
+        ({"boxes": [[9, 9, 1, 1]] * 3}, r"boxes\[0\], in image '1'"),
+        ({"width": [1, 2, 3]}, "image '1' has two sizes"),
+        ({"image_id": np.array([1, 1, 1], object)}, "cannot be read as an .npz file of plain arrays"),
+    ],
+)
+def test_a_bad_candidate_file(run, changes, message):
+    columns = dict(np.load("candidates.npz")) | changes
+    np.savez("bad.npz", **{name: column for name, column in columns.items() if column is not None})
+    assert re.match(f"crowdnms compare: bad.npz: {message}", run("compare labels.odgt bad.npz", 1))
+
+
+def test_cut_off_swapped_and_missing_files(run, folder):
+    assert "results.jsonl: holds detections, not labels. Are the arguments swapped?" in run("evaluate results.jsonl labels.odgt", 1)
+    assert "absent.json: No such file" in run("evaluate labels.odgt absent.json", 1)
+    assert "would be overwritten" in run("compare labels.odgt results.json --plot results.json", 1)
+    for name in ("city.mat", "coco.json", "candidates.npz"):
+        (folder / name).write_bytes((folder / name).read_bytes()[:400])
+        files = f"labels.odgt {name}" if name.endswith("npz") else f"{name} results.json"
+        assert re.search(f"{name}: .*cut off", run(f"evaluate {files}", 1))
+
+
+def test_what_is_written_reads_back(folder):
+    labels, original = read_labels("labels.odgt"), read_detections("results.jsonl")
+    for write, name in [(write_results, "a.json"), (write_results, "a.odgt"), (write_candidates, "a.npz")]:
+        write(name, original)
+        copy = read_detections(name).aligned(labels)
+        np.testing.assert_equal((copy.boxes, copy.scores, copy.image), (original.boxes, original.scores, [0] * 3))
+        assert copy.sizes == ({} if name == "a.json" else original.sizes)
+
+
+def test_compare_without_attributes(run):
+    assert run("compare labels.odgt candidates.npz --json") == dict.fromkeys(("greedy", "soft", "ma"), EXPECTED)
+    printed = run("compare labels.odgt results.jsonl --ablation")
+    for text in ("ma_strong_weak", "adaptive needs density", "noh needs density and nearby", "density=0, count=0"):
+        assert text in printed
+
+
+def colours(path):
+    return {colour for _, colour in Image.open(path).convert("RGB").getcolors(2**24)}
+
+
+def test_tuning_prints_calls_that_run_and_draws(run):
+    run("scenes set --images 30")
+    printed = run("compare set/val.odgt set/candidates.npz --tune --plot curves.png --picture one.png --images set")
+    assert "Tuned on the first 3 images, reported on the other 3" in printed
+    calls = re.findall(r"^crowdnms\..*", printed, re.MULTILINE)
+    assert len(calls) == 5
+    for call in calls:
+        assert len(eval(call, {"crowdnms": crowdnms}, generate().candidates).indices) > 20
+    assert (0x1F, 0x77, 0xB4) in colours("curves.png")
+    assert (0x00, 0xD0, 0x84) in colours("one.png")
+    assert "not empty" in run("scenes set", 1)
+
+
+def test_the_demo(run):
+    printed = run("demo")
+    found = dict(re.findall(r"^(\S.*NMS) +(\d+)", printed, re.MULTILINE))
+    assert "Simulated" in printed
+    assert len(found) == 5
+    assert int(found["MA-NMS"]) > int(found["Greedy NMS"])
+    assert {(0x00, 0xD0, 0x84), (0xFF, 0x3B, 0x30)} <= colours("crowdnms-demo.png")
+
+
+def test_scenes_repeat_and_resemble_real_frames():
+    first, again = generate(3).candidates, generate(3).candidates
+    np.testing.assert_equal(first, again)
+    assert len(first["scores"]) == 1150
+    assert 300 < (first["scores"] > 0.05).sum() < 420
+    assert 180 < len(crowdnms.greedy_nms(first["boxes"], first["scores"]).indices) < 360

@@ -1,0 +1,39 @@
+"""Every Python example in the README and docs runs, page by page, in one scope for each page."""
+
+import importlib.util
+import re
+from pathlib import Path
+
+import pytest
+
+from crowdnms.cli import main
+
+ROOT = Path(__file__).parents[1]
+PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in page.read_text()]
+OPTIONAL = {"torch", "torchvision", "supervision", "ultralytics"}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("YOLO_OFFLINE", "true")
+    text, scope, absent = page.read_text(), {}, set()
+    if "scenes/" in text:
+        assert main(["scenes", "scenes", "--images", "10"]) == 0
+    if "runs/tiny" in text:
+        pytest.importorskip("timm")
+        assert main("train scenes/train.odgt scenes --preset tiny --out runs/tiny --steps 1".split()) == 0
+    for code in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
+        needs = OPTIONAL & set(re.findall(r"^(?:import|from) (\w+)", code, re.MULTILINE))
+        missing = {name for name in needs if importlib.util.find_spec(name) is None}
+        absent |= missing
+        if not missing:
+            exec(compile(code, page.name, "exec"), scope)
+    if absent:
+        pytest.skip(f"ran all but the examples that need {', '.join(sorted(absent))}")
+
+
+def test_links_lead_somewhere():
+    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")):
+        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
+            assert (page.parent / target).exists(), f"{page.name} links to {target}"

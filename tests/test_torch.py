@@ -1,0 +1,153 @@
+"""Tensors, and the operators under torch.compile and torch.export; on a GPU too if there is one."""
+
+import subprocess
+import sys
+import warnings
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+from problems import make_problem
+
+import crowdnms
+from crowdnms._methods import METHODS
+
+torch = pytest.importorskip("torch")
+
+
+@pytest.fixture(params=["cpu"] + ["cuda"] * torch.cuda.is_available())
+def device(request):
+    torch.compiler.reset()
+    return request.param
+
+
+def tensors(device, method="ma", size=60):
+    problem = make_problem(method, np.float32, "crowd", size, 1)
+    return [torch.tensor(column, device=device) for column in problem.columns]
+
+
+class FilterThenNms(torch.nn.Module):
+    def forward(self, boxes, scores, density, count):
+        confident = scores > 0.5
+        return crowdnms.ma_nms(boxes[confident], scores[confident], density[confident], 0)
+
+
+class BatchNms(torch.nn.Module):
+    def forward(self, boxes, scores, density, count):
+        columns = boxes, scores, density, count
+        return crowdnms.ma_nms(*(c[None] for c in columns), max_detections=9, check_values=False)
+
+
+class Postprocess(torch.nn.Module):
+    def forward(self, boxes, scores, density, count):
+        columns = scores, density, count
+        return crowdnms.postprocess(boxes[None], torch.stack(columns, -1)[None], method="soft")
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_tensors_give_the_arrays_result(method):
+    problem = make_problem(method, np.float32, "crowd", 200, 1, (0, 1))
+    for result, expected in zip(problem.run(torch.from_numpy), problem.run(), strict=True):
+        assert isinstance(result, torch.Tensor)
+        assert_array_equal(result, expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+def test_gradients_strides_and_half_precision(device, dtype):
+    columns = [column.to(dtype) for column in tensors(device)]
+    expected = crowdnms.ma_nms(*(column.float() for column in columns))
+    columns[0] = columns[0].T.contiguous().T
+    result = crowdnms.ma_nms(*(column.requires_grad_() for column in columns))
+    torch.testing.assert_close(result, expected, rtol=0, atol=0)
+    assert not result.scores.requires_grad
+
+
+def test_the_boxes_decide_the_kind_of_result():
+    boxes, scores = tensors("cpu", "greedy")
+    assert isinstance(crowdnms.greedy_nms(boxes, scores.tolist()).indices, torch.Tensor)
+    assert isinstance(crowdnms.greedy_nms(boxes.numpy(), scores).indices, np.ndarray)
+    for own, expected in zip(crowdnms.crowd_attributes(boxes), crowdnms.crowd_attributes(boxes.numpy()), strict=True):
+        torch.testing.assert_close(own, torch.from_numpy(expected))
+    with pytest.raises(ValueError, match="scores is on meta, but boxes is on cpu"):
+        crowdnms.greedy_nms(boxes, scores.to("meta"))
+    with pytest.raises(TypeError, match="scores must be a dense tensor"):
+        crowdnms.greedy_nms(boxes, scores.to_sparse())
+
+
+def test_a_threshold_tensor_is_read_on_every_call():
+    boxes, scores = tensors("cpu", "greedy")
+    threshold = torch.tensor(0.1)
+    assert len(crowdnms.nms(boxes, scores, threshold)) < 60
+    assert len(crowdnms.nms(boxes, scores, threshold.fill_(1))) == 60
+
+
+def test_without_triton_gpu_tensors_take_the_cpp_path_with_one_warning(monkeypatch):
+    from crowdnms import _torch
+
+    class OnGpu(torch.Tensor):
+        is_cuda, is_cpu = True, False
+
+    monkeypatch.setattr(_torch, "_import_kernels", lambda: None)
+    _torch._warn_of_missing_triton.cache_clear()
+    columns = tensors("cpu")
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        results = [crowdnms.ma_nms(*(c.as_subclass(OnGpu) for c in columns)) for _ in range(2)]
+    assert ["Triton is not installed" in str(each.message) for each in caught] == [True]
+    torch.testing.assert_close(results[1], crowdnms.ma_nms(*columns))
+
+
+@pytest.mark.parametrize("shape", [(60,), (3, 20), (0,), (1,)])
+@pytest.mark.parametrize("name", ["suppress", "suppress_without_waiting"])
+def test_opcheck(device, name, shape):
+    import crowdnms.ops  # noqa: F401
+
+    columns = [c[: np.prod(shape)].reshape(*shape, *c.shape[1:]) for c in tensors(device)]
+    columns[1].requires_grad_()
+    options = "ma", 0.5, 0.001, None, "xyxy", None, name == "suppress", "hard", [4.0, 3.0, 4.5, 1.0]
+    report = torch.library.opcheck(getattr(torch.ops.crowdnms, name).default, (*columns, None, *options))
+    assert set(report.values()) == {"SUCCESS"}
+
+
+def assert_same_as_eager(module, traced, device):
+    for size, confident in [(60, None), (33, None), (33, 0), (33, 1)]:
+        columns = tensors(device, size=size)
+        if confident is not None:
+            columns[1] = (torch.arange(size, device=device) < confident) * 0.9
+        torch.testing.assert_close(tuple(traced(*columns)), tuple(module(*columns)))
+
+
+@pytest.mark.parametrize("module", [FilterThenNms(), BatchNms(), Postprocess()])
+def test_compile_and_export(device, module):
+    backend = "inductor" if isinstance(module, FilterThenNms) else "aot_eager"
+    assert_same_as_eager(module, torch.compile(module, fullgraph=True, backend=backend), device)
+    rows = {0: torch.export.Dim.DYNAMIC}
+    for strict in (False, True):
+        program = torch.export.export(module, tuple(tensors(device)), dynamic_shapes=[rows] * 4, strict=strict)
+        assert_same_as_eager(module, program.module(), device)
+
+
+@pytest.mark.parametrize("method", [*METHODS, "drop-in"])
+def test_every_method_compiles_under_autocast_and_inference_mode(device, method):
+    columns = tensors(device, "greedy" if method == "drop-in" else method)
+    function = METHODS[method].function if method in METHODS else lambda b, s: crowdnms.nms(b, s, 0.5)
+    expected = function(*columns)
+    compiled = torch.compile(function, fullgraph=True, dynamic=True, backend="aot_eager")
+    with torch.inference_mode(), torch.autocast(device, torch.bfloat16):
+        for each in (function, compiled):
+            torch.testing.assert_close(each(*columns), expected, rtol=0, atol=0)
+    columns[1][3] = torch.nan
+    with pytest.raises(ValueError, match=r"scores\[3\] is nan"):
+        compiled(*columns)
+
+
+def test_a_cold_compile_and_a_saved_export_in_fresh_processes(tmp_path):
+    torch.export.save(torch.export.export(FilterThenNms(), tuple(tensors("cpu"))), tmp_path / "nms.pt2")
+    torch.save(tensors("cpu"), tmp_path / "input.pt")
+    for code in (
+        "import crowdnms.ops; f = torch.export.load('nms.pt2').module()",
+        "import crowdnms; f = torch.compile(lambda b, s, d, c: crowdnms.ma_nms(b, s.where(s > .5, 0), d, 0), fullgraph=True, backend='eager')",
+    ):
+        script = f"import torch; {code}; print(f(*torch.load('input.pt')).indices.tolist())"
+        printed = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True)
+        assert printed.count(",") + 1 == len(FilterThenNms()(*tensors("cpu")).indices)

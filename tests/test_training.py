@@ -1,0 +1,191 @@
+"""`crowdnms train` and `crowdnms predict`, on generated scenes and without downloads."""
+
+import json
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+from samples import lines, write_samples
+
+from crowdnms.cli import main
+from crowdnms.evaluation import compare, read_detections, read_labels
+from crowdnms.scenes import label_attributes, write_data_set
+
+torch = pytest.importorskip("torch")
+timm = pytest.importorskip("timm")
+
+from crowdnms.detector import PRESETS, load  # noqa: E402
+from crowdnms.detector.checkpoint import read_checkpoint  # noqa: E402
+
+TRAIN = "train set/train.odgt set --preset tiny --device cpu"
+
+
+@pytest.fixture(scope="module")
+def data_set(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("data") / "set"
+    write_data_set(folder, 150)
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def workspace(tmp_path, monkeypatch, data_set):
+    monkeypatch.chdir(tmp_path)
+    Path("set").symlink_to(data_set)
+
+
+@pytest.fixture
+def run(capsys):
+    def run(command, status=0):
+        assert main(command.split()) == status
+        return capsys.readouterr()[status]
+
+    return run
+
+
+def weights(folder):
+    """Batch norm's running statistics are left out: they do not steer training."""
+    state = read_checkpoint(f"{folder}/checkpoint.pt")[1]["model"]
+    return {name: value for name, value in state.items() if name.endswith(("weight", "bias"))}
+
+
+def log(folder):
+    return [json.loads(line) for line in Path(folder, "log.jsonl").read_text().splitlines()]
+
+
+def test_the_detector_and_both_heads_learn(run):
+    run(f"{TRAIN} --out run --steps 450 --val set/val.odgt")
+    run("predict run set --only set/val.odgt --nms greedy --out found.jsonl --candidates found.npz")
+    labels = read_labels("set/val.odgt")
+    candidates = read_detections("found.npz").aligned(labels)
+    greedy = json.loads(run("evaluate set/val.odgt found.jsonl --json"))
+    assert greedy == pytest.approx(log("run")[-1]["validation"]["greedy"], abs=0.05)
+    assert greedy["ap"] > 65
+    assert compare(labels, candidates)["ma"].metrics["ap"] > greedy["ap"]
+
+    sure = candidates.take(candidates.scores > 0.5)
+    truths = [label_attributes(sure.boxes[rows], labels.in_image(n)[0]) for n, rows in enumerate(sure.rows_by_image())]
+    truth = {name: np.concatenate([each[name] for each in truths]) for name in truths[0]}
+    for name in ("density", "count", "overlap"):
+        assert np.corrcoef(getattr(sure, name), truth[name])[0, 1] > 0.3, name
+    crowded = truth["overlap"] > 0.3
+    assert np.corrcoef(sure.nearby[crowded, 0], truth["nearby"][crowded, 0])[0, 1] > 0.3
+
+
+def test_a_killed_run_resumes_to_the_same_weights(run):
+    command = f"{TRAIN} --steps 24 --checkpoint-every 4 --out"
+    with subprocess.Popen([sys.executable, "-m", "crowdnms", *command.split(), "killed"]) as process:
+        path = Path("killed/log.jsonl")
+        while process.poll() is None and not (path.exists() and path.read_text().count("\n") > 5):
+            time.sleep(0.01)
+        process.kill()
+    assert 0 < read_checkpoint("killed/checkpoint.pt")[1]["step"] < 24
+    assert "holds an earlier run" in run(f"{command} killed", 1)
+    assert "has seed=0, not 1" in run(f"{command} killed --resume --seed 1", 1)
+    assert "has preset 'tiny'" in run(f"{command} killed --resume --preset slim", 1)
+    run(f"{command} killed --resume")
+    run(f"{command} whole")
+    assert log("killed") == log("whole")
+    torch.testing.assert_close(weights("killed"), weights("whole"), rtol=0, atol=0)
+
+
+def test_accumulation_and_two_processes_give_the_batchs_gradient(run):
+    """One image of the four has people, so some processes and some whole steps see nobody."""
+    records = [json.loads(line) for line in Path("set/train.odgt").read_text().splitlines()[:4]]
+    Path("sparse.odgt").write_text(lines(records[0], *(r | {"gtboxes": []} for r in records[1:])))
+    # With room for every anchor and proposal, sampling leaves nothing to chance.
+    settings = "images_per_pass=1 sampled_anchors=99999 sampled_proposals=9999 optimizer=sgd warmup_steps=0"
+    command = "train sparse.odgt set --preset tiny --device cpu --steps 4"
+    command += "".join(f" --set {each}" for each in settings.split())
+    run(f"{command} --out one")
+    launcher = "-m torch.distributed.run --nproc-per-node 2 --standalone --local-addr 127.0.0.1 -m crowdnms"
+    subprocess.run([sys.executable, *f"{launcher} {command} --out two".split()], check=True, timeout=200)
+    assert {step["box"] > 0 for step in log("two")} == {False, True}
+    assert [step["loss"] for step in log("two")] == pytest.approx([step["loss"] for step in log("one")], rel=1e-3)
+    torch.testing.assert_close(weights("two"), weights("one"), rtol=0, atol=2e-5)
+
+
+def test_a_diverging_run_keeps_its_last_good_checkpoint(run):
+    settings = "--set optimizer=sgd --set learning_rate=1e30 --set max_gradient_norm=1e30"
+    assert "the loss is not finite" in run(f"{TRAIN} --out run --checkpoint-every 1 {settings}", 1)
+    assert np.isfinite(load("run").candidates("set/Images/00000.png")["boxes"]).all()
+
+
+def test_faults_are_reported_before_training_starts(run):
+    Path("few").mkdir()
+    shutil.copy("set/Images/00000.png", "few")
+    assert "few lacks 119 of the labelled images, such as '00001'" in run("train set/train.odgt few --preset tiny --out run", 1)
+    assert "there is no setting 'lr'" in run(f"{TRAIN} --out run --set lr=1", 1)
+    assert "batch_size" in run(f"{TRAIN} --out run --batch-size 0", 1)
+    assert "cannot load resnet10t from absent.pt" in run(f"{TRAIN} --out run --backbone-weights absent.pt", 1)
+    assert not Path("run").exists()
+
+
+@pytest.mark.parametrize("labels", ["labels.odgt", "coco.json", "city.mat"])
+def test_every_label_format_with_local_backbone_weights(run, labels):
+    write_samples(Path())
+    Path("leftImg8bit/train/town").mkdir(parents=True)
+    for name in ("001", "002"):
+        Image.effect_noise((300, 250), 40).save(f"leftImg8bit/train/town/{name}.png")
+    backbone = timm.create_model("resnet10t").state_dict()
+    torch.save(backbone, "backbone.pth")
+    options = "--preset tiny --steps 2 --set pretrained=true --backbone-weights backbone.pth"
+    run(f"train {labels} leftImg8bit --out run {options}")
+    assert torch.equal(weights("run")["backbone.conv1.0.weight"], backbone["conv1.0.weight"])
+    run(f"predict run/checkpoint.pt leftImg8bit --only {labels} --out found.json")
+    assert json.loads(run(f"evaluate {labels} found.json --no-clip --json"))
+
+
+def test_odd_images_and_the_python_call(run):
+    run(f"{TRAIN} --out run --steps 1")
+    Path("odd").mkdir()
+    grey = Image.open("set/Images/00000.png").convert("L")
+    exif = Image.Exif()
+    exif[274] = 6
+    grey.save("odd/grey.png")
+    grey.convert("RGBA").save("odd/rgba.png")
+    grey.rotate(90, expand=True).save("odd/turned.png", exif=exif)
+    Image.fromarray(np.asarray(grey).astype(np.uint16) * 257).save("odd/deep.png")
+    detector = load("run")
+    expected, *others = detector([np.asarray(grey.convert("RGB")), *Path("odd").iterdir()])
+    assert len(expected.boxes) > 0
+    np.testing.assert_equal(others, [expected] * 4)
+    with pytest.raises(TypeError, match="uint8"):
+        detector(np.zeros((9, 9, 3)))
+
+    run("predict run odd --out found.jsonl --draw drawn")
+    assert set(read_detections("found.jsonl").sizes.values()) == {grey.size}
+    assert Image.open("drawn/turned.png").size == grey.size
+    assert "grey: " in run("predict run odd/grey.png")
+    assert "would be overwritten" in run("predict run odd --draw odd", 1)
+    Path("odd/broken.jpg").write_text("not a picture")
+    assert "broken.jpg: cannot be read" in run("predict run odd", 1)
+
+
+class Trap:
+    def __reduce__(self):
+        return open, ("sprung", "w")
+
+
+def test_bad_checkpoints(run):
+    torch.save({"format_version": 1, "config": Trap(), "model": {}}, "trap.pt")
+    assert "trap.pt: is cut off, or is not" in run("predict trap.pt set", 1)
+    assert not Path("sprung").exists()
+    torch.save({"format_version": 2, "config": {}, "model": {}}, "new.pt")
+    assert "upgrade crowdnms" in run("predict new.pt set", 1)
+    torch.save({"format_version": 1, "config": {"backbone": "hf-hub:a/resnet18"}, "model": {}}, "hub.pt")
+    assert "timm has no backbone" in run("predict hub.pt set", 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("preset", ["slim", "crowdhuman", "citypersons"])
+def test_the_presets_take_real_steps(run, preset):
+    run(f"train set/train.odgt set --preset {preset} --out run --steps 3 --batch-size 2")
+    assert [np.isfinite(step["loss"]) for step in log("run")] == [True] * 3
+    detector = load("run")
+    assert detector.model.config.anchor_ratios == PRESETS[preset].anchor_ratios
+    assert len(detector.candidates("set/Images/00000.png")["nearby"]) > 0
