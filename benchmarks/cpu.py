@@ -1,4 +1,4 @@
-"""All five methods beside the CPU peers, on one thread. Results are checked before they are timed."""
+"""All five methods beside the CPU peers, on one thread. Results are checked first."""
 
 import argparse
 from collections.abc import Iterator
@@ -6,7 +6,17 @@ from pathlib import Path
 
 import numpy as np
 import peers
-from harness import Frame, above, add_files_argument, describe_machine, mean_size, method_job, read_frames, tiled, time_jobs
+from harness import (
+    Frame,
+    above,
+    add_files_argument,
+    describe_machine,
+    mean_size,
+    method_job,
+    read_frames,
+    tiled,
+    time_jobs,
+)
 from matplotlib.figure import Figure
 
 from crowdnms._methods import METHODS
@@ -20,7 +30,10 @@ def workloads(paths: list[Path], quick: bool) -> Iterator[tuple[str, list[Frame]
     for number, path in enumerate(paths or [None]):
         name, frames = read_frames(path)
         if path is None:
-            yield "simulated, quiet", [{n: c[:100] for n, c in f.items()} for f in above(frames, 0.05)]
+            yield (
+                "simulated, quiet",
+                [{n: c[:100] for n, c in f.items()} for f in above(frames, 0.05)],
+            )
         if mean_size(frames) < 5000:
             yield f"{name}, score > 0.05", above(frames, 0.05)
         yield name, frames

@@ -23,9 +23,13 @@ def with_label_attributes(labels: Labels, candidates: Detections) -> tuple[Detec
     return ideal, matches
 
 
-def print_accuracy(labels: Labels, learned: Detections, ideal: Detections, threshold: float) -> None:
+def print_accuracy(
+    labels: Labels, learned: Detections, ideal: Detections, threshold: float
+) -> None:
     settings = {name: Setting(name) for name in ("greedy", "soft", "adaptive", "noh", "ma")}
-    ceilings = {f"{name}, attributes from labels": Setting(name) for name in ("adaptive", "noh", "ma")}
+    ceilings = {
+        f"{name}, attributes from labels": Setting(name) for name in ("adaptive", "noh", "ma")
+    }
     settings[f"greedy, iou_threshold={threshold}"] = Setting("greedy", {"iou_threshold": threshold})
     settings["ma, attributes zeroed"] = Setting("ma", zero_attributes=True)
     outcomes = compare(labels, learned, settings) | compare(labels, ideal, ceilings)

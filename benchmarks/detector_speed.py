@@ -24,10 +24,15 @@ def main() -> None:
     images = [(open_image(path),) for path in paths[:: max(len(paths) // 6, 1)]]
     frames = [detector.candidates(*image) for image in images]
     device = next(detector.model.parameters()).device
-    print(torch.cuda.get_device_name(device) if device.type == "cuda" else describe_machine(), end="\n\n")
+    print(
+        torch.cuda.get_device_name(device) if device.type == "cuda" else describe_machine(),
+        end="\n\n",
+    )
 
     # Methods that need the same heads share one timing, so noise cannot reorder them.
-    networks = {str(h): (functools.partial(detector.candidates, heads=h), images) for h in HEADS.values()}
+    networks = {
+        str(h): (functools.partial(detector.candidates, heads=h), images) for h in HEADS.values()
+    }
     network = time_jobs(networks, 3, rounds=5)
     options = {"score_threshold": MIN_SCORE, "max_detections": 100}
     nms = time_jobs({name: method_job(name, frames, **options) for name in METHODS})
@@ -36,7 +41,11 @@ def main() -> None:
         frame, head = network[str(heads)] + nms[name], network[str(heads)] - network["()"]
         costs = f"{head * 1e3:.1f}", f"{nms[name] * 1e3:.3f}", f"{nms[name] / frame:.3%}"
         rows.append([name, f"{1 / frame:.2f}", f"{plain / frame - 1:+.1%}", *costs])
-    print(format_table(["method", "frames/s", "against greedy", "head ms", "NMS ms", "NMS share"], rows))
+    print(
+        format_table(
+            ["method", "frames/s", "against greedy", "head ms", "NMS ms", "NMS share"], rows
+        )
+    )
 
 
 if __name__ == "__main__":

@@ -28,7 +28,13 @@ def write_files(folder: Path, images: int) -> tuple[Path, Path]:
         boxes, scores = scene.candidates["boxes"], scene.candidates["scores"]
         kept = crowdnms.soft_nms(boxes, scores, score_threshold=0, max_detections=100)
         labels = [
-            {"tag": "mask" if n % 6 == 0 else "person", "fbox": box, "vbox": box, "hbox": box, "extra": {"box_id": n}}
+            {
+                "tag": "mask" if n % 6 == 0 else "person",
+                "fbox": box,
+                "vbox": box,
+                "hbox": box,
+                "extra": {"box_id": n},
+            }
             for n, box in enumerate(to_xywh(scene.people).astype(int).tolist())
         ]
         pairs = zip(to_xywh(boxes[kept.indices]).tolist(), kept.scores.tolist(), strict=True)
@@ -37,7 +43,9 @@ def write_files(folder: Path, images: int) -> tuple[Path, Path]:
     paths = folder / "labels.odgt", folder / "results.jsonl"
     for which, path in enumerate(paths):
         with path.open("w") as file:
-            file.writelines(json.dumps({"ID": f"i{n}"} | records[n % 437][which]) + "\n" for n in range(images))
+            file.writelines(
+                json.dumps({"ID": f"i{n}"} | records[n % 437][which]) + "\n" for n in range(images)
+            )
     return paths
 
 
@@ -66,8 +74,17 @@ def main() -> None:
         start = time.perf_counter()
         evaluation = Evaluation(labels, detections, None, True)
         assert np.all([0 < evaluation.metric(name) <= 100 for name in ("ap", "recall", "mr")])
-        rows.append([f"{images:,}", f"{time.perf_counter() - start:.2f}", f"{seconds:.1f}", f"{megabytes:,.0f}"])
-    print(format_table(["images", "AP, recall and MR⁻², s", "whole command, s", "its peak MB"], rows))
+        rows.append(
+            [
+                f"{images:,}",
+                f"{time.perf_counter() - start:.2f}",
+                f"{seconds:.1f}",
+                f"{megabytes:,.0f}",
+            ]
+        )
+    print(
+        format_table(["images", "AP, recall and MR⁻², s", "whole command, s", "its peak MB"], rows)
+    )
     if arguments.tune:
         print(f"\ncompare --tune: {run_command('compare', *arguments.tune, '--tune')[0]:.1f} s")
 

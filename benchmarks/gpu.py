@@ -9,7 +9,16 @@ import numpy as np
 import torch
 import torchvision
 import triton
-from harness import Frame, Job, add_files_argument, mean_size, method_job, read_frames, tiled, time_jobs
+from harness import (
+    Frame,
+    Job,
+    add_files_argument,
+    mean_size,
+    method_job,
+    read_frames,
+    tiled,
+    time_jobs,
+)
 
 from crowdnms._geometry import encode
 from crowdnms._methods import METHODS
@@ -18,7 +27,9 @@ from crowdnms.cli.common import format_table
 MOST_BOXES_FOR_EAGER = 10_000
 
 
-def eager_loop(method: str, boxes: Any, scores: Any, density: Any = None, extra: Any = None) -> list[int]:
+def eager_loop(
+    method: str, boxes: Any, scores: Any, density: Any = None, extra: Any = None
+) -> list[int]:
     """The default rescoring rules as a PyTorch user would write them, with one wait a pick."""
     scores, kept, count = scores.clone(), [], extra
     while True:
@@ -65,15 +76,23 @@ def rows_for(title: str, frames: list[Frame], convert: Callable[[Any], Any]) -> 
         images, size = frames[0]["scores"].shape
         image_of = convert(np.repeat(np.arange(images), size))
         greedy = {
-            "torchvision loop": lambda b, s: [torchvision.ops.nms(*each, 0.5) for each in zip(b, s, strict=True)],
-            "batched_nms": lambda b, s: torchvision.ops.batched_nms(b.view(-1, 4), s.view(-1), image_of, 0.5),
+            "torchvision loop": lambda b, s: [
+                torchvision.ops.nms(*each, 0.5) for each in zip(b, s, strict=True)
+            ],
+            "batched_nms": lambda b, s: torchvision.ops.batched_nms(
+                b.view(-1, 4), s.view(-1), image_of, 0.5
+            ),
         }
     else:
         greedy = {"torchvision": lambda b, s: torchvision.ops.nms(b, s, 0.5)}
-    for method in (name for name, each in METHODS.items() if frames[0].keys() >= set(each.attributes)):
+    for method in (
+        name for name, each in METHODS.items() if frames[0].keys() >= set(each.attributes)
+    ):
         is_rescoring = method not in ("greedy", "adaptive")
         cap = {"max_detections": 100 if is_batch and is_rescoring else None}
-        ours, cpp = (method_job(method, frames, convert, backend=b, **cap) for b in ("triton", "cpp"))
+        ours, cpp = (
+            method_job(method, frames, convert, backend=b, **cap) for b in ("triton", "cpp")
+        )
         others = {name: (function, greedy_calls) for name, function in greedy.items()}
         if is_rescoring and not is_batch and mean_size(frames) <= MOST_BOXES_FOR_EAGER:
             others["eager loop"] = functools.partial(eager_loop, method), ours[1][:1]
@@ -99,18 +118,30 @@ def main() -> None:
     source, frames = read_frames((parser.parse_args().files or [None])[0])
     if not torch.cuda.is_available():
         raise SystemExit("this benchmark needs a GPU")
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, Triton {triton.__version__}; {source}\n")
+    print(
+        f"{torch.cuda.get_device_name()}, "
+        f"torch {torch.__version__}, Triton {triton.__version__}; {source}\n"
+    )
     convert = functools.partial(torch.as_tensor, device="cuda")
 
     def frames_of(size: int, count: int) -> list[Frame]:
-        return [cut(tiled(frames, 2 + int(1.2 * size / mean_size(frames)), n), size) for n in range(count)]
+        return [
+            cut(tiled(frames, 2 + int(1.2 * size / mean_size(frames)), n), size)
+            for n in range(count)
+        ]
 
     rows = []
     for size, count in ((1000, 16), (4000, 8), (10_000, 4), (100_000, 2)):
         rows += rows_for(f"{size:,} boxes", frames_of(size, count), convert)
     parts = frames_of(1000, 32)
-    rows += rows_for("32 × 1,000", [{n: np.stack([p[n] for p in parts]) for n in parts[0]}], convert)
-    print(format_table(["", "µs", "vs torchvision greedy", "vs eager loop", "vs C++ and copies"], rows))
+    rows += rows_for(
+        "32 × 1,000", [{n: np.stack([p[n] for p in parts]) for n in parts[0]}], convert
+    )
+    print(
+        format_table(
+            ["", "µs", "vs torchvision greedy", "vs eager loop", "vs C++ and copies"], rows
+        )
+    )
 
 
 if __name__ == "__main__":

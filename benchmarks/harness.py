@@ -50,7 +50,9 @@ def method_job(name: str, frames: Sequence[Frame], convert: Any = None, **option
     method = METHODS[name]
     names = ("boxes", "scores", *(("overlap", "nearby") if name == "noh" else method.attributes))
     calls = [tuple(map(convert or np.asarray, (frame[n] for n in names))) for frame in frames]
-    return (lambda *columns: method.function(*columns, **options)) if options else method.function, calls
+    return (
+        lambda *columns: method.function(*columns, **options)
+    ) if options else method.function, calls
 
 
 def describe_machine() -> str:
@@ -64,7 +66,9 @@ def describe_machine() -> str:
 
 
 def add_files_argument(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("files", nargs="*", type=Path, help=".npz candidates; else simulated scenes")
+    parser.add_argument(
+        "files", nargs="*", type=Path, help=".npz candidates; else simulated scenes"
+    )
 
 
 def read_frames(path: Path | None) -> tuple[str, list[Frame]]:
@@ -72,15 +76,24 @@ def read_frames(path: Path | None) -> tuple[str, list[Frame]]:
     if path is None:
         return "simulated", [generate(seed).candidates for seed in range(200)]
     found = read_detections(path)
-    columns = {n: getattr(found, n) for n in ("boxes", "scores", *ATTRIBUTES) if getattr(found, n) is not None}
+    columns = {
+        n: getattr(found, n)
+        for n in ("boxes", "scores", *ATTRIBUTES)
+        if getattr(found, n) is not None
+    }
     if "density" in columns:
         columns.setdefault("overlap", columns["density"])
-    frames = [{n: c[rows] for n, c in columns.items()} for rows in found.rows_by_image() if len(rows)]
+    frames = [
+        {n: c[rows] for n, c in columns.items()} for rows in found.rows_by_image() if len(rows)
+    ]
     return f"{path.parent.name}/{path.stem}", frames
 
 
 def above(frames: Sequence[Frame], score: float) -> list[Frame]:
-    cut = [{name: column[frame["scores"] > score] for name, column in frame.items()} for frame in frames]
+    cut = [
+        {name: column[frame["scores"] > score] for name, column in frame.items()}
+        for frame in frames
+    ]
     return [frame for frame in cut if len(frame["scores"])]
 
 

@@ -49,11 +49,20 @@ def main() -> None:
         outputs = [raw_output(frames[n % len(frames)], random, share) for n in range(images * 4)]
         calls = [(torch.cat(outputs[at : at + images]),) for at in range(0, len(outputs), images)]
 
-        def ours(raw: torch.Tensor, confidence: float = confidence, multi: bool = multi_label) -> crowdnms.Detected:
+        def ours(
+            raw: torch.Tensor, confidence: float = confidence, multi: bool = multi_label
+        ) -> crowdnms.Detected:
             options = {"box_format": "cxcywh", "iou_threshold": 0.7, "multi_label": multi}
-            return crowdnms.postprocess(raw[:, :4].mT, raw[:, 4:].mT, score_threshold=confidence, **options)
+            return crowdnms.postprocess(
+                raw[:, :4].mT, raw[:, 4:].mT, score_threshold=confidence, **options
+            )
 
-        def theirs(raw: torch.Tensor, boxes: torch.Tensor, confidence: float = confidence, multi: bool = multi_label) -> list[torch.Tensor]:
+        def theirs(
+            raw: torch.Tensor,
+            boxes: torch.Tensor,
+            confidence: float = confidence,
+            multi: bool = multi_label,
+        ) -> list[torch.Tensor]:
             raw[:, :4] = boxes  # it converts them in place
             return non_max_suppression(raw, confidence, 0.7, multi_label=multi)
 
@@ -62,9 +71,18 @@ def main() -> None:
             found = ours(*own)
             torch.testing.assert_close(found.scores[0][found.valid[0]], theirs(*other)[0][:, 4])
         restore = (lambda raw, boxes: raw[:, :4].copy_(boxes), their_calls)
-        times = time_jobs({"ours": (ours, calls), "theirs": (theirs, their_calls), "restore": restore}, 1)
+        times = time_jobs(
+            {"ours": (ours, calls), "theirs": (theirs, their_calls), "restore": restore}, 1
+        )
         peer = times["theirs"] - times["restore"]
-        rows.append([name, f"{times['ours'] * 1e6:,.0f}", f"{peer * 1e6:,.0f}", f"{peer / times['ours']:.1f}×"])
+        rows.append(
+            [
+                name,
+                f"{times['ours'] * 1e6:,.0f}",
+                f"{peer * 1e6:,.0f}",
+                f"{peer / times['ours']:.1f}×",
+            ]
+        )
     print(format_table(["", "crowdnms µs", "Ultralytics µs", "ratio"], rows))
 
 

@@ -33,7 +33,9 @@ def _onnx_session() -> Any:
         [onnx.helper.make_tensor_value_info(name, kind, None) for name, kind in inputs.items()],
         [onnx.helper.make_tensor_value_info("kept", whole, None)],
     )
-    model = onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", 11)], ir_version=8)
+    model = onnx.helper.make_model(
+        graph, opset_imports=[onnx.helper.make_opsetid("", 11)], ir_version=8
+    )
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     return onnxruntime.InferenceSession(model.SerializeToString(), options)
@@ -47,10 +49,16 @@ def _greedy_forms(threshold: float, limit: int | None, sample: Frame) -> Iterato
         names = ("boxes", "scores", "classes")[: 2 + has_classes]
         return *(torch.from_numpy(frame[name]) for name in names), threshold
 
-    yield "torchvision", (torchvision.ops.batched_nms if has_classes else torchvision.ops.nms, tensors)
+    yield (
+        "torchvision",
+        (torchvision.ops.batched_nms if has_classes else torchvision.ops.nms, tensors),
+    )
 
     def rectangles(frame: Frame, convert: Any) -> tuple[Any, ...]:
-        columns = [to_xywh(frame["boxes"].astype(float)), frame["scores"].astype(np.float32) + 1e-30]
+        columns = [
+            to_xywh(frame["boxes"].astype(float)),
+            frame["scores"].astype(np.float32) + 1e-30,
+        ]
         columns += [frame["classes"].astype(np.int32)] if has_classes else []
         return *map(convert, columns), 0.0, threshold
 
@@ -60,7 +68,15 @@ def _greedy_forms(threshold: float, limit: int | None, sample: Frame) -> Iterato
 
     def positive(frame: Frame, backend: str) -> tuple[Any, ...]:
         boxes = frame["boxes"].astype(float) - min(frame["boxes"].min(), 0)
-        return boxes, frame["scores"].astype(float) + 1e-30, threshold, 0.0, frame.get("classes"), 32, backend
+        return (
+            boxes,
+            frame["scores"].astype(float) + 1e-30,
+            threshold,
+            0.0,
+            frame.get("classes"),
+            32,
+            backend,
+        )
 
     for backend in ("rust", "numba"):
         yield "lsnms", (lsnms.nms, functools.partial(positive, backend=backend))
@@ -75,8 +91,15 @@ def _greedy_forms(threshold: float, limit: int | None, sample: Frame) -> Iterato
             yield "powerboxes", (function, functools.partial(plain, dtype=dtype))
 
     def feeds(frame: Frame) -> tuple[Any, ...]:
-        numbers = {"limit": np.array([limit or len(frame["scores"])]), "threshold": np.array([threshold], np.float32)}
-        return None, {"boxes": frame["boxes"][None], "scores": frame["scores"][None, None], **numbers}
+        numbers = {
+            "limit": np.array([limit or len(frame["scores"])]),
+            "threshold": np.array([threshold], np.float32),
+        }
+        return None, {
+            "boxes": frame["boxes"][None],
+            "scores": frame["scores"][None, None],
+            **numbers,
+        }
 
     if sample["boxes"].dtype == np.float32:
         yield "onnxruntime", (_onnx_session().run, feeds)
@@ -96,7 +119,9 @@ def _fastest(forms: Sequence[Form], frames: Sequence[Frame]) -> Job:
     return function, [convert(frame) for frame in frames]
 
 
-def greedy_jobs(frames: Sequence[Frame], threshold: float = 0.5, limit: int | None = None) -> dict[str, Job]:
+def greedy_jobs(
+    frames: Sequence[Frame], threshold: float = 0.5, limit: int | None = None
+) -> dict[str, Job]:
     """The peers' jobs, once their results are seen to agree with ours."""
     forms: dict[str, list[Form]] = {}
     for name, form in _greedy_forms(threshold, limit, frames[0]):
@@ -106,7 +131,9 @@ def greedy_jobs(frames: Sequence[Frame], threshold: float = 0.5, limit: int | No
         differing = total = 0
         for frame, arguments in zip(frames, calls, strict=True):
             options = {"classes": frame.get("classes"), "max_detections": limit}
-            ours = crowdnms.greedy_nms(frame["boxes"], frame["scores"], threshold, **options).indices
+            ours = crowdnms.greedy_nms(
+                frame["boxes"], frame["scores"], threshold, **options
+            ).indices
             theirs = np.asarray(function(*arguments))
             theirs = theirs[0, :, 2] if name == "onnxruntime" else theirs
             theirs = theirs[np.argsort(-frame["scores"][theirs], kind="stable")][:limit]
@@ -119,22 +146,47 @@ def greedy_jobs(frames: Sequence[Frame], threshold: float = 0.5, limit: int | No
 
 def soft_job(frames: Sequence[Frame], gaussian: bool = False) -> Job:
     """OpenCV's Soft-NMS, checked against ours on the whole-pixel boxes that it needs."""
-    method = cv2.dnn.SOFT_NMSMETHOD_SOFTNMS_GAUSSIAN if gaussian else cv2.dnn.SOFT_NMSMETHOD_SOFTNMS_LINEAR
+    method = (
+        cv2.dnn.SOFT_NMSMETHOD_SOFTNMS_GAUSSIAN
+        if gaussian
+        else cv2.dnn.SOFT_NMSMETHOD_SOFTNMS_LINEAR
+    )
 
     def rectangles(frame: Frame, convert: Any) -> tuple[Any, ...]:
         boxes = to_xywh(frame["boxes"]).round().clip([-np.inf, -np.inf, 1, 1]).astype(np.int32)
-        return convert(boxes), convert(frame["scores"].astype(np.float32)), 0.001, 0.5, 0, 0.5, method
+        return (
+            convert(boxes),
+            convert(frame["scores"].astype(np.float32)),
+            0.001,
+            0.5,
+            0,
+            0.5,
+            method,
+        )
 
-    forms = [(cv2.dnn.softNMSBoxes, functools.partial(rectangles, convert=c)) for c in (np.asarray, np.ndarray.tolist)]
+    forms = [
+        (cv2.dnn.softNMSBoxes, functools.partial(rectangles, convert=c))
+        for c in (np.asarray, np.ndarray.tolist)
+    ]
     function, calls = _fastest(forms, frames)
-    options: dict[str, Any] = {"decay": "gaussian", "iou_threshold": 0} if gaussian else {"iou_threshold": 0.5 + 1e-7}
+    options: dict[str, Any] = (
+        {"decay": "gaussian", "iou_threshold": 0} if gaussian else {"iou_threshold": 0.5 + 1e-7}
+    )
     differing = total = 0
     for arguments in calls:
-        boxes, scores = to_xyxy(np.array(arguments[0], np.float32), "xywh"), np.array(arguments[1], np.float32)
+        boxes, scores = (
+            to_xyxy(np.array(arguments[0], np.float32), "xywh"),
+            np.array(arguments[1], np.float32),
+        )
         kept, expected = crowdnms.soft_nms(boxes, scores, **options), function(*arguments)
         ours, theirs = np.zeros((2, len(scores)))
         ours[kept.indices], theirs[np.array(expected[1], int)] = kept.scores, expected[0]
-        differing, total = differing + (abs(ours - theirs) > 1e-3 * ours).sum(), total + len(kept.scores)
+        differing, total = (
+            differing + (abs(ours - theirs) > 1e-3 * ours).sum(),
+            total + len(kept.scores),
+        )
     if differing > 0.005 * total:
-        raise SystemExit(f"OpenCV's Soft-NMS and crowdnms disagree on {differing} of {total} scores")
+        raise SystemExit(
+            f"OpenCV's Soft-NMS and crowdnms disagree on {differing} of {total} scores"
+        )
     return function, calls

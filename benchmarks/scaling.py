@@ -8,7 +8,16 @@ import sys
 from pathlib import Path
 
 import numpy as np
-from harness import Frame, add_files_argument, describe_machine, mean_size, method_job, read_frames, tiled, time_jobs
+from harness import (
+    Frame,
+    add_files_argument,
+    describe_machine,
+    mean_size,
+    method_job,
+    read_frames,
+    tiled,
+    time_jobs,
+)
 
 import crowdnms
 from crowdnms._geometry import to_xyxy
@@ -54,9 +63,13 @@ def layouts() -> dict[str, Frame]:
 def time_layouts() -> None:
     frames, columns = layouts(), []
     for method in METHODS:
-        jobs = {name: method_job(method, [f], classes=f.get("classes")) for name, f in frames.items()}
+        jobs = {
+            name: method_job(method, [f], classes=f.get("classes")) for name, f in frames.items()
+        }
         times = time_jobs(jobs, 0.2)
-        columns.append([f"{t * 1e3:.0f} ms, {t / times['evenly spread']:.1f}×" for t in times.values()])
+        columns.append(
+            [f"{t * 1e3:.0f} ms, {t / times['evenly spread']:.1f}×" for t in times.values()]
+        )
     print(format_table([f"{SIZE:,} boxes", *METHODS], zip(frames, *columns, strict=True)))
 
 
@@ -84,16 +97,23 @@ def time_a_million(frames: list[Frame]) -> None:
 
 
 def time_attributes() -> None:
-    labels = tiled([{"boxes": generate(seed).people} for seed in range(100)], 100_000 // 46 + 1)["boxes"]
-    jobs = {name: (crowdnms.crowd_attributes, [(labels.astype(name),)]) for name in ("float32", "float64")}
+    labels = tiled([{"boxes": generate(seed).people} for seed in range(100)], 100_000 // 46 + 1)[
+        "boxes"
+    ]
+    jobs = {
+        name: (crowdnms.crowd_attributes, [(labels.astype(name),)])
+        for name in ("float32", "float64")
+    }
     for name, seconds in time_jobs(jobs).items():
         print(f"crowd_attributes, {len(labels):,} simulated labels, {name}: {seconds * 1e3:.1f} ms")
 
 
 def time_import() -> None:
-    code = "import numpy, time; t = time.perf_counter(); import crowdnms; print(time.perf_counter() - t)"
+    code = "import numpy, time; t = time.time(); import crowdnms; print(time.time() - t)"
     run = functools.partial(subprocess.check_output, [sys.executable, "-c", code])
-    print(f"import crowdnms, after NumPy: {np.median([float(run()) for _ in range(9)]) * 1e3:.1f} ms")
+    print(
+        f"import crowdnms, after NumPy: {np.median([float(run()) for _ in range(9)]) * 1e3:.1f} ms"
+    )
 
 
 def main() -> None:

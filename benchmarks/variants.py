@@ -7,7 +7,17 @@ from collections.abc import Iterator
 import numpy as np
 import peers
 import torch
-from harness import Frame, Job, above, add_files_argument, describe_machine, mean_size, method_job, read_frames, time_jobs
+from harness import (
+    Frame,
+    Job,
+    above,
+    add_files_argument,
+    describe_machine,
+    mean_size,
+    method_job,
+    read_frames,
+    time_jobs,
+)
 
 import crowdnms
 from crowdnms import _core
@@ -31,9 +41,15 @@ def variants(frames: list[Frame]) -> Iterator[tuple[str, Job, dict[str, Job]]]:
     for threshold in (0.3, 0.7):
         job = method_job("greedy", frames, iou_threshold=threshold)
         yield f"iou_threshold={threshold}", job, peers.greedy_jobs(frames, threshold)
-    yield "max_detections=100", method_job("greedy", frames, max_detections=100), peers.greedy_jobs(frames, limit=100)
+    yield (
+        "max_detections=100",
+        method_job("greedy", frames, max_detections=100),
+        peers.greedy_jobs(frames, limit=100),
+    )
     random = np.random.default_rng(0)
-    labelled = [frame | {"classes": random.integers(80, size=len(frame["scores"]))} for frame in frames]
+    labelled = [
+        frame | {"classes": random.integers(80, size=len(frame["scores"]))} for frame in frames
+    ]
     others = peers.greedy_jobs(labelled)
     yield "80 classes", with_classes(crowdnms.batched_nms, labelled), others
     yield "batched_nms drop-in, tensors", (crowdnms.batched_nms, others["torchvision"][1]), others
@@ -67,7 +83,10 @@ def time_batches(frames: list[Frame]) -> None:
             function(*columns)
 
         times = time_jobs({str(n): (functools.partial(run, n), calls) for n in (1, 2)}, 1)
-        print(f"{method}, 32 frames a batch: {times['1'] * 1e6:,.0f} µs on one thread, {times['1'] / times['2']:.2f}× on two")
+        print(
+            f"{method}, 32 frames a batch: {times['1'] * 1e6:,.0f} µs on one thread, "
+            f"{times['1'] / times['2']:.2f}× on two"
+        )
 
 
 def main() -> None:
@@ -82,8 +101,16 @@ def main() -> None:
                 times = time_jobs(others | {"ours": ours}, 0.15)
                 peer = min(others, key=times.__getitem__)
                 figures = f"{times['ours'] * 1e6:,.1f}", f"{times[peer] * 1e6:,.1f}"
-                rows.append([name, figures[0], peer, figures[1], f"{times[peer] / times['ours']:.1f}×"])
-            header = [f"{source}, {mean_size(frames):,} boxes", "µs", "fastest peer", "its µs", "ratio"]
+                rows.append(
+                    [name, figures[0], peer, figures[1], f"{times[peer] / times['ours']:.1f}×"]
+                )
+            header = [
+                f"{source}, {mean_size(frames):,} boxes",
+                "µs",
+                "fastest peer",
+                "its µs",
+                "ratio",
+            ]
             print(f"\n{format_table(header, rows)}", flush=True)
             time_batches(frames)
 

@@ -33,7 +33,8 @@ void for_each_above(const T* values, size_t size, T threshold, Found found) {
 }
 
 // One image's [anchors, classes] scores, read in memory order: one of the two strides must be 1.
-// The result is ordered by anchor, then label. A NaN wins its anchor, so that NMS gets to report it.
+// The result is ordered by anchor, then label. A NaN wins its anchor, so that NMS gets to report
+// it.
 template <class T>
 std::vector<Candidate<T>> find_candidates(const T* scores, int64_t anchors, int64_t classes,
                                           int64_t anchor_stride, int64_t class_stride, T threshold,
@@ -45,18 +46,22 @@ std::vector<Candidate<T>> find_candidates(const T* scores, int64_t anchors, int6
     if (multi_label || !place[anchor]) {
       found.push_back(next);
       if (!multi_label) place[anchor] = found.size();
-    } else if (auto& best = found[place[anchor] - 1]; next.score > best.score || next.score != next.score) {
+    } else if (auto& best = found[place[anchor] - 1];
+               next.score > best.score || next.score != next.score) {
       best = next;
     }
   };
   if (class_stride == 1) {
     for (int64_t anchor = 0; anchor < anchors; ++anchor)
-      for_each_above(scores + anchor * anchor_stride, classes, threshold, [&](size_t label) { add(anchor, label); });
+      for_each_above(scores + anchor * anchor_stride, classes, threshold,
+                     [&](size_t label) { add(anchor, label); });
     return found;
   }
   for (int64_t label = 0; label < classes; ++label)
-    for_each_above(scores + label * class_stride, anchors, threshold, [&](size_t anchor) { add(anchor, label); });
-  std::stable_sort(found.begin(), found.end(), [](auto& a, auto& b) { return a.anchor < b.anchor; });
+    for_each_above(scores + label * class_stride, anchors, threshold,
+                   [&](size_t anchor) { add(anchor, label); });
+  std::stable_sort(found.begin(), found.end(),
+                   [](auto& a, auto& b) { return a.anchor < b.anchor; });
   return found;
 }
 

@@ -31,7 +31,7 @@ int64_t pick_all(const Image<T>& image, const Rule& rule, Tree<T>& tree, const u
     const V gate = splat(gates ? std::max(n_t, gates[pick.row]) : n_t);
     weigher.keep(pick, box, states);
     auto suppress = [=, &weigher](Pack<T>& pack, size_t number,
-                        Mask<V> same_class) __attribute__((always_inline)) {
+                                  Mask<V> same_class) __attribute__((always_inline)) {
       V inter = box.intersection(pack.boxes);
       V iou = inter / ((area + pack.boxes.area()) - inter);
       Mask<V> hit = same_class & (inter > 0) & (iou >= gate);
@@ -96,7 +96,7 @@ template <class T>
 int64_t describe(const Image<T>& image, const Rule& given, const Neighbours<T>& out,
                  const Poll& poll) {
   Rule rule = given;
-  rule.shrink = 0;  // density counts any overlap, however small
+  rule.shrink = 0;                                  // density counts any overlap, however small
   rule.check_values = true, rule.score_floor = -1;  // every row gets an answer
   return with_tree(image, rule, poll, [&](Tree<T>& tree, uint32_t* rows, int64_t size, Arena&) {
     for (uint32_t slot = 0; slot < size; ++slot)

@@ -38,11 +38,22 @@ Rule read_rule(py::handle from) {
   auto whole = [&](const char* name) { return from.attr(name).cast<int>(); };
   auto flag = [&](const char* name) { return from.attr(name).cast<bool>(); };
   auto real = [&](const char* name) { return from.attr(name).cast<double>(); };
-  Rule rule{whole("kind"),         whole("decay"),         whole("box_format"),
-            flag("adaptive_gate"), flag("allow_inverted"), flag("check_values"),
-            real("gate"),          real("shrink"),         real("score_floor"),
-            real("sigma"),         real("density_threshold"), real("nearby_spread"),
-            real("rescue_weight"), real("c1"),             real("c2"), real("c3")};
+  Rule rule{whole("kind"),
+            whole("decay"),
+            whole("box_format"),
+            flag("adaptive_gate"),
+            flag("allow_inverted"),
+            flag("check_values"),
+            real("gate"),
+            real("shrink"),
+            real("score_floor"),
+            real("sigma"),
+            real("density_threshold"),
+            real("nearby_spread"),
+            real("rescue_weight"),
+            real("c1"),
+            real("c2"),
+            real("c3")};
   if (rule.kind < kHard || rule.kind > kMa) throw py::value_error("unknown kind of rule");
   return rule;
 }
@@ -129,8 +140,10 @@ py::object dispatch(const Plan& plan, py::handle boxes, py::handle classes, Func
     return function(job);
   };
   const Engines& chosen = *engines;
-  if (py::isinstance<py::array_t<float>>(boxes)) return start(Job<float>{chosen.float32, plan.float32});
-  if (py::isinstance<py::array_t<double>>(boxes)) return start(Job<double>{chosen.float64, plan.float64});
+  if (py::isinstance<py::array_t<float>>(boxes))
+    return start(Job<float>{chosen.float32, plan.float32});
+  if (py::isinstance<py::array_t<double>>(boxes))
+    return start(Job<double>{chosen.float64, plan.float64});
   return py::none();
 }
 
@@ -141,7 +154,8 @@ py::object suppress_image(const Job<T>& job, int64_t max_detections) {
   std::unique_ptr<int64_t[]> rows(new int64_t[capacity]);
   std::unique_ptr<T[]> scores(new T[capacity]);
   bool good = job.run([&](int64_t, const Poll& poll) {
-    return count = job.engine.suppress(job.first, job.rule, {rows.get(), scores.get(), capacity}, poll);
+    return count =
+               job.engine.suppress(job.first, job.rule, {rows.get(), scores.get(), capacity}, poll);
   });
   if (!good) return py::none();
   py::array_t<int64_t> kept_rows(count);
@@ -204,7 +218,9 @@ py::object candidates(const py::array_t<T, 0>& scores, double threshold, bool mu
   constexpr py::ssize_t kSize = sizeof(T);
   if (scores.ndim() != 3) return py::none();
   const py::ssize_t *shape = scores.shape(), *strides = scores.strides();
-  const bool aligned = (reinterpret_cast<uintptr_t>(scores.data()) | strides[0] | strides[1] | strides[2]) % kSize == 0;
+  const bool aligned =
+      (reinterpret_cast<uintptr_t>(scores.data()) | strides[0] | strides[1] | strides[2]) % kSize ==
+      0;
   if (!aligned || (scores.size() && strides[1] != kSize && strides[2] != kSize)) return py::none();
   std::vector<std::vector<baseline::Candidate<T>>> images(shape[0]);
   const T* first = scores.data();
@@ -214,7 +230,8 @@ py::object candidates(const py::array_t<T, 0>& scores, double threshold, bool mu
   {
     py::gil_scoped_release unlocked;
     for (int64_t n = 0; n < int64_t(images.size()); ++n) {
-      images[n] = baseline::find_candidates(first + n * steps[0], anchors, classes, steps[1], steps[2], T(threshold), multi_label);
+      images[n] = baseline::find_candidates(first + n * steps[0], anchors, classes, steps[1],
+                                            steps[2], T(threshold), multi_label);
       most = std::max<int64_t>(most, images[n].size());
     }
   }
@@ -225,7 +242,8 @@ py::object candidates(const py::array_t<T, 0>& scores, double threshold, bool mu
   T* score = score_column.mutable_data();
   for (auto& image : images) {
     image.resize(most, {0, 0, -baseline::kInfinity<T>});
-    for (const auto& each : image) *anchor++ = each.anchor, *label++ = each.label, *score++ = each.score;
+    for (const auto& each : image)
+      *anchor++ = each.anchor, *label++ = each.label, *score++ = each.score;
   }
   return py::make_tuple(anchor_column, label_column, score_column);
 }

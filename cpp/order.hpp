@@ -155,7 +155,8 @@ class Sorter {
     const bool wide = x_axis.boxes_across() >= y_axis.boxes_across();
     const Axis along = wide ? x_axis : y_axis, across = wide ? y_axis : x_axis;
     // Cells much smaller than a box separate nothing.
-    const uint32_t budget = along.boxes_across() > 0.25 ? std::min(span.size() / 2, kCurveCells) : 1;
+    const uint32_t budget =
+        along.boxes_across() > 0.25 ? std::min(span.size() / 2, kCurveCells) : 1;
     int side_bits = 0;
     while (4u << 2 * side_bits <= budget &&
            (2 << 2 * side_bits) * along.boxes_across() <= budget * across.boxes_across())
@@ -178,7 +179,8 @@ class Sorter {
       Key key = u >> side_bits << 2 * (side_bits + kCurveBits) | (u & int(side - 1)) << u_shift |
                 v << v_shift;
       key = __builtin_convertvector(w > widest, Key) ? Key{} + int(cells * kCurveCells) : key;
-      key = __builtin_convertvector(h > tallest, Key) ? Key{} + int((cells + 1) * kCurveCells) : key;
+      key =
+          __builtin_convertvector(h > tallest, Key) ? Key{} + int((cells + 1) * kCurveCells) : key;
       store(keys + at, key);
     });
     const bool is_crowded = distribute(span, cells + 2, [](uint32_t key) {

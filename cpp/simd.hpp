@@ -102,7 +102,8 @@ CROWDNMS_INLINE V max(V a, V b) {
 template <class V>
 CROWDNMS_INLINE V select(Mask<V> mask, V a, V b) {
 #if defined(__AVX2__)
-  if constexpr (sizeof(Lane<V>) == 4) return (V)_mm256_blendv_ps((__m256)b, (__m256)a, (__m256)mask);
+  if constexpr (sizeof(Lane<V>) == 4)
+    return (V)_mm256_blendv_ps((__m256)b, (__m256)a, (__m256)mask);
   return (V)_mm256_blendv_pd((__m256d)b, (__m256d)a, (__m256d)mask);
 #else
   return (V)((mask & (Mask<V>)a) | (~mask & (Mask<V>)b));

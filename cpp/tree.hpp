@@ -11,7 +11,6 @@
 
 namespace crowdnms::CROWDNMS_ISA {
 
-
 template <class T>
 struct Pack {
   Boxes<T> boxes;
@@ -97,7 +96,7 @@ class Tree {
     uint32_t size;
     Boxes<T>* hulls;
     T* best;
-    Pick<T>* picks;  // the box that holds `best`; leaves look it up when asked
+    Pick<T>* picks;   // the box that holds `best`; leaves look it up when asked
     uint32_t* found;  // the entries that the last search reached
   };
 
@@ -141,7 +140,8 @@ class Tree {
     level.picks = arena.take<Pick<T>>(level.size);
     for (uint32_t entry = 0; entry < level.size; ++entry) {
       Boxes<T> hull = Boxes<T>::none();
-      for (uint32_t i = 0; i < kFanOut; i += W) hull = hull.join(below.hulls[(entry * kFanOut + i) / W]);
+      for (uint32_t i = 0; i < kFanOut; i += W)
+        hull = hull.join(below.hulls[(entry * kFanOut + i) / W]);
       level.hulls[entry / W].set(entry % W, hull.hull());
       refresh(top_, entry);
     }
@@ -254,7 +254,7 @@ class Tree {
   Pack<T>* packs_;
   uint32_t pack_count_;
   Level levels_[kMaxLevels];
-  int top_ = -1;     // stays -1 for a flat scan
+  int top_ = -1;  // stays -1 for a flat scan
   Span top_span_{};
   V flat_best_;
   size_t unpolled_ = 0;

@@ -1,4 +1,4 @@
-"""Which values are bad, and the error for the first of them. Backends only say that there is one."""
+"""Which values are bad, and the error for the first of them. Backends only flag one."""
 
 import functools
 import math

@@ -121,7 +121,7 @@ def _round(rule: Rule, dtype: Any) -> Rule:
 
 
 def check_options(*given: Any) -> Options:
-    """Check the arguments of `remembered_options`. A scalar array or tensor counts as its number."""
+    """`remembered_options`, but a scalar array or tensor counts as its number."""
     try:
         return remembered_options(*given)
     except TypeError:  # an array or tensor, which is never remembered, or a wrong type

@@ -59,24 +59,40 @@ def postprocess(
     real_number("score_threshold", score_threshold)
 
     library = home = library_of(boxes)
-    if is_tensor(boxes) and boxes.is_cpu and options.get("backend") != "triton" and not home.is_tracing():
+    if (
+        is_tensor(boxes)
+        and boxes.is_cpu
+        and options.get("backend") != "triton"
+        and not home.is_tracing()
+    ):
         library = NUMPY  # its small operations cost a fraction of torch's
     boxes, scores = shape_boxes(library, "boxes", boxes), library.convert("scores", scores)
     rows = tuple(boxes.shape[:-1])
     if tuple(scores.shape[:-1]) != rows or scores.shape[-1] == 0:
-        raise ValueError(f"scores must have shape [{', '.join(map(str, rows))}, C] to match boxes, got {list(scores.shape)}")
+        raise ValueError(
+            f"scores must have shape [{', '.join(map(str, rows))}, C] "
+            f"to match boxes, got {list(scores.shape)}"
+        )
     attributes = [shape_column(library, name, given[name], rows) for name in wanted]
     dtype = arithmetic_dtype(library, boxes, scores)
     scores = scores if scores.dtype == dtype else library.cast(scores, dtype)
-    options.update(score_threshold=score_threshold, max_detections=max_detections, box_format=box_format)
+    options.update(
+        score_threshold=score_threshold, max_detections=max_detections, box_format=box_format
+    )
 
     def detect(anchors: Array, labels: Array, own_scores: Array) -> Detected:
         own_boxes = library.cast(library.take_rows(boxes, anchors), dtype)
-        own_attributes = [c if isinstance(c, float) else library.take_rows(c, anchors) for c in attributes]
+        own_attributes = [
+            c if isinstance(c, float) else library.take_rows(c, anchors) for c in attributes
+        ]
         classes = None if class_agnostic else labels
-        rows, kept_scores = METHODS[method].function(own_boxes, own_scores, *own_attributes, classes=classes, **options)
+        rows, kept_scores = METHODS[method].function(
+            own_boxes, own_scores, *own_attributes, classes=classes, **options
+        )
         kept_boxes = to_xyxy(_take_or_pad(library, own_boxes, rows, 0), box_format, library.xp)
-        kept_labels, kept_anchors = (_take_or_pad(library, each, rows, -1) for each in (labels, anchors))
+        kept_labels, kept_anchors = (
+            _take_or_pad(library, each, rows, -1) for each in (labels, anchors)
+        )
         return Detected(kept_boxes, kept_scores, kept_labels, kept_anchors)
 
     if library is not NUMPY:
@@ -100,8 +116,10 @@ def _passing_candidates(scores: Array, threshold: float, multi_label: bool) -> t
     return found if scores.ndim == 3 else tuple(column[0] for column in found)
 
 
-def _every_candidate(library: Library, scores: Array, threshold: float, multi_label: bool) -> tuple[Array, ...]:
-    """The same with the others left in as padding, since a GPU would have to wait to cut them out."""
+def _every_candidate(
+    library: Library, scores: Array, threshold: float, multi_label: bool
+) -> tuple[Array, ...]:
+    """The same with the others left in as padding: to cut them out, a GPU would have to wait."""
     xp, (*batch, anchors, classes) = library.xp, scores.shape
     own_scores = scores.reshape(*batch, anchors * classes) if multi_label else xp.amax(scores, -1)
     places = xp.ones_like(own_scores, dtype=xp.int64).cumsum(-1) - 1

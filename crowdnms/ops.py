@@ -65,7 +65,9 @@ def record(columns: tuple[Any, ...], given: tuple[Any, ...]) -> tuple[Tensor, Te
     """Put one call into the graph that is being traced."""
     boxes, check_values = columns[0], given[6]
     tensors = [_as_tensor(column, boxes) for column in columns]
-    parameters = [value * 1.0 for value in given[8:] if value is not None]  # only the last can be None
+    parameters = [
+        value * 1.0 for value in given[8:] if value is not None
+    ]  # only the last can be None
     waits = check_values or boxes.ndim != 3
     operator = torch.ops.crowdnms.suppress if waits else torch.ops.crowdnms.suppress_without_waiting
     return operator(*tensors, *given[:8], parameters)

@@ -100,11 +100,17 @@ def generate(seed: int = 0, people: int = 46, size: tuple[int, int] = (960, 540)
     clumps[:, 2:] *= np.where(random.random((len(clumps), 1)) < 0.25, 5, 0.7)
     clutter = _jitter(random, clumps[random.integers(len(clumps) or 1, size=9 * people)], 0.17)
     boxes = np.concatenate([_jitter(random, crowd[owner], spread), clutter])
-    scores = np.r_[np.where(is_close, confident, doubtful), 0.001 + random.exponential(0.002, len(clutter))]
+    scores = np.r_[
+        np.where(is_close, confident, doubtful), 0.001 + random.exponential(0.002, len(clutter))
+    ]
 
     order = np.lexsort((boxes[:, 0], boxes[:, 1] // 8, boxes[:, 3] > 100))
     corners = to_xyxy(boxes[order], "cxcywh")
-    columns = {"boxes": corners, "scores": scores[order], **_noisy_attributes(random, corners, labels)}
+    columns = {
+        "boxes": corners,
+        "scores": scores[order],
+        **_noisy_attributes(random, corners, labels),
+    }
     return Scene(seed, size, labels, {k: v.astype(np.float32) for k, v in columns.items()})
 
 
@@ -119,7 +125,9 @@ def render(scene: Scene) -> "Image.Image":
     for x, y, w, h in to_xywh(scene.people):
         coat, trousers = (tuple(colour) for colour in random.integers(0, 256, (2, 3)).tolist())
         for left in (0.15, 0.55):
-            pen.rectangle((x + left * w, y + 0.55 * h, x + (left + 0.3) * w, y + h), trousers, "black")
+            pen.rectangle(
+                (x + left * w, y + 0.55 * h, x + (left + 0.3) * w, y + h), trousers, "black"
+            )
         pen.rounded_rectangle((x, y + 0.18 * h, x + w, y + 0.62 * h), 0.2 * w, coat, "black")
         pen.ellipse((x + 0.28 * w, y, x + 0.72 * w, y + 0.19 * h), (232, 196, 160), "black")
     return image
@@ -138,7 +146,9 @@ def write_data_set(folder: Path, images: int = 200, seed: int = 0) -> None:
         render(scene).save(folder / "Images" / f"{name}.png")
         people = [{"tag": "person", "fbox": box} for box in to_xywh(scene.people).round(2).tolist()]
         width, height = scene.size
-        lines.append(json.dumps({"ID": name, "width": width, "height": height, "gtboxes": people}) + "\n")
+        lines.append(
+            json.dumps({"ID": name, "width": width, "height": height, "gtboxes": people}) + "\n"
+        )
     split = images * 4 // 5
     (folder / "train.odgt").write_text("".join(lines[:split]))
     (folder / "val.odgt").write_text("".join(lines[split:]))

@@ -24,7 +24,10 @@ def read_checkpoint(path: PathLike) -> tuple[Config, dict[str, Any]]:
             contents = torch.load(file, map_location="cpu", weights_only=True)
         except Exception:  # torch raises many types, and its message advises the unsafe loader
             raise ValueError("is cut off, or is not a crowdnms checkpoint") from None
-        if not isinstance(contents, dict) or not {"format_version", "config", "model"} <= contents.keys():
+        if (
+            not isinstance(contents, dict)
+            or not {"format_version", "config", "model"} <= contents.keys()
+        ):
             raise ValueError("is not a crowdnms checkpoint")
         if contents["format_version"] != FORMAT_VERSION:
             raise ValueError(

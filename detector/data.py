@@ -64,18 +64,23 @@ class Samples(torch.utils.data.Dataset[tuple[Tensor, Target]]):
         epoch, place = divmod(number, len(self.paths))
         position = _shuffled(config.seed, epoch, len(self.paths))[place]
         random = np.random.default_rng([config.seed, 1, number])
-        image, people, ignore = self._augmented(position, random)
+        image, people, ignore = self._augmented(position, config.crop, random)
+        donor, partner = random.integers(len(self.paths), size=2).tolist()
         if config.pastes:
-            donor = self._augmented(random.integers(len(self.paths)), random, False)
-            image, people = paste_people(image, people, *donor[:2], config.pastes, random)
+            source = self._augmented(donor, None, random)[:2]
+            image, people = paste_people(image, people, *source, config.pastes, random)
         if random.random() < config.blend:
-            other, more_people, more_ignore = self._augmented(random.integers(len(self.paths)), random)
+            other, more_people, more_ignore = self._augmented(partner, config.crop, random)
             if other.size == image.size:
                 image = Image.blend(image, other, random.uniform(0.4, 0.6))
                 people, ignore = np.r_[people, more_people], np.r_[ignore, more_ignore]
-        return to_tensor(image), Target(*(torch.tensor(b, dtype=torch.float32) for b in (people, ignore)))
+        return to_tensor(image), Target(
+            *(torch.tensor(b, dtype=torch.float32) for b in (people, ignore))
+        )
 
-    def _augmented(self, position: int, random: np.random.Generator, crop: bool = True) -> tuple[Image.Image, Array, Array]:
+    def _augmented(
+        self, position: int, crop: tuple[int, int] | None, random: np.random.Generator
+    ) -> tuple[Image.Image, Array, Array]:
         config = self.config
         zoom = config.zoom ** random.uniform(-1, 1)
         image, factors = resize(open_image(self.paths[position]), config, zoom)
@@ -84,8 +89,8 @@ class Samples(torch.utils.data.Dataset[tuple[Tensor, Target]]):
         if config.clip:
             people = people.clip(0, np.tile(frame[2:], 2))
         people = people[(np.minimum(*sides(people)) >= 1) & (intersection(people, frame) > 0)]
-        if crop and config.crop is not None:
-            image, people, ignore = _crop(image, people, ignore, config.crop, random)
+        if crop is not None:
+            image, people, ignore = _crop(image, people, ignore, crop, random)
         if random.random() < 0.5:
             image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
             people, ignore = (
@@ -104,7 +109,11 @@ def _shuffled(seed: int, epoch: int, size: int) -> Array:
 
 
 def _crop(
-    image: Image.Image, people: Array, ignore: Array, size: tuple[int, int], random: np.random.Generator
+    image: Image.Image,
+    people: Array,
+    ignore: Array,
+    size: tuple[int, int],
+    random: np.random.Generator,
 ) -> tuple[Image.Image, Array, Array]:
     extent = np.minimum(size, image.size)
     room = image.size - extent

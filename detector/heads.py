@@ -1,4 +1,4 @@
-"""The heads that predict crowd attributes. They need only pooled features, so they fit any detector.
+"""The heads that predict crowd attributes. They take pooled features, so they fit any detector.
 
 R is the number of proposals, C the channels of a feature map and P the side of a pooled patch.
 Boxes are xyxy.

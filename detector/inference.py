@@ -49,7 +49,9 @@ def _as_image(picture: Picture) -> Image.Image:
         found = getattr(picture, "dtype", type(picture).__name__)
         raise TypeError(f"an image must be a path, a PIL image or a uint8 array, got {found}")
     if picture.ndim < 2 or picture.shape[2:] not in ((), (3,), (4,)) or not picture.size:
-        raise ValueError(f"an image array must be [H, W] or [H, W, 3 or 4], got {list(picture.shape)}")
+        raise ValueError(
+            f"an image array must be [H, W] or [H, W, 3 or 4], got {list(picture.shape)}"
+        )
     return as_rgb(Image.fromarray(picture))
 
 
@@ -66,7 +68,7 @@ class Detector:
         score_threshold: float = 0.3,
         **options: Any,
     ) -> Any:
-        """The `People` in an image, or a list of them for a list. `options` go to the NMS method."""
+        """The `People` in an image, or a list of them for a list. `options` go to the NMS."""
         if isinstance(images, list | tuple):
             return [self(image, nms, score_threshold, **options) for image in images]
         method = METHODS[one_of("nms", nms, METHODS)]
@@ -77,7 +79,9 @@ class Detector:
         return People(found["boxes"][indices], scores)
 
     @torch.inference_mode()
-    def candidates(self, image: Picture, heads: tuple[str, ...] = ("attb", "noh")) -> dict[str, Array]:
+    def candidates(
+        self, image: Picture, heads: tuple[str, ...] = ("attb", "noh")
+    ) -> dict[str, Array]:
         """One image's boxes before NMS: `boxes scores density count overlap nearby`."""
         config, device = self.model.config, next(self.model.parameters()).device
         resized, factors = resize(_as_image(image), config)
@@ -97,7 +101,7 @@ class Detector:
 
 
 def load(checkpoint: PathLike, device: str | None = None) -> Detector:
-    """Load a checkpoint file, or the one in a run's folder. By default it uses a GPU if there is one."""
+    """Load a checkpoint file, or the one in a run's folder; by default on a GPU if there is one."""
     path = Path(checkpoint)
     config, contents = read_checkpoint(path / "checkpoint.pt" if path.is_dir() else path)
     model = CrowdRCNN(config)

@@ -12,7 +12,16 @@ from torchvision.ops.feature_pyramid_network import LastLevelMaxPool
 from crowdnms._geometry import iou
 
 from .config import Config
-from .heads import BOX_CODER, AttributeHead, ContextModule, NearbyHead, decode, initialise, mean, two_layers
+from .heads import (
+    BOX_CODER,
+    AttributeHead,
+    ContextModule,
+    NearbyHead,
+    decode,
+    initialise,
+    mean,
+    two_layers,
+)
 from .proposals import ProposalNetwork
 from .sampling import Target, assign, sample
 
@@ -30,10 +39,13 @@ class _Sample(NamedTuple):
 
 def _backbone(config: Config, weights: str | None) -> Any:
     """`weights` is "hub", a file, or None for random ones."""
-    if ":" in config.backbone or not timm.is_model(config.backbone):  # timm would fetch a name like "hf-hub:..."
+    if ":" in config.backbone or not timm.is_model(
+        config.backbone
+    ):  # timm would fetch a name like "hf-hub:..."
         raise ValueError(f"timm has no backbone {config.backbone!r}")
     with torch.device("meta"):
-        available = timm.create_model(config.backbone, features_only=True).feature_info.reduction()
+        outline: Any = timm.create_model(config.backbone, features_only=True)
+    available = outline.feature_info.reduction()
     if not set(config.strides) <= set(available):
         raise ValueError(f"{config.backbone} has strides {available}, not {list(config.strides)}")
     return timm.create_model(
@@ -51,7 +63,9 @@ class CrowdRCNN(nn.Module):
         self.config = config
         self.backbone = _backbone(config, backbone_weights)
         extra_level = LastLevelMaxPool() if len(config.anchor_sizes) > len(config.strides) else None
-        self.fpn = FeaturePyramidNetwork(self.backbone.feature_info.channels(), config.channels, extra_level)
+        self.fpn = FeaturePyramidNetwork(
+            self.backbone.feature_info.channels(), config.channels, extra_level
+        )
         initialise(self.fpn)
         self.rpn = ProposalNetwork(config)
         self.levels = [str(stride) for stride in config.strides]
@@ -68,7 +82,9 @@ class CrowdRCNN(nn.Module):
     def _freeze_early_layers(self) -> None:
         """Freeze what runs before the end of the last stage within `frozen_stride`."""
         stages = self.backbone.feature_info.info
-        early = [stage["module"] for stage in stages if stage["reduction"] <= self.config.frozen_stride]
+        early = [
+            stage["module"] for stage in stages if stage["reduction"] <= self.config.frozen_stride
+        ]
         if not early:
             return
         # timm sometimes flattens a name such as "stages.0" to "stages_0".
@@ -97,8 +113,12 @@ class CrowdRCNN(nn.Module):
     def _pooled(self, maps: dict[str, Tensor], boxes: list[Tensor], images: Tensor) -> Tensor:
         return self.pool(maps, boxes, [tuple(images.shape[2:])])
 
-    def _pooled_context(self, maps: dict[str, Tensor], boxes: list[Tensor], images: Tensor) -> Tensor:
-        return self._pooled({level: self.context(maps[level]) for level in self.levels}, boxes, images)
+    def _pooled_context(
+        self, maps: dict[str, Tensor], boxes: list[Tensor], images: Tensor
+    ) -> Tensor:
+        return self._pooled(
+            {level: self.context(maps[level]) for level in self.levels}, boxes, images
+        )
 
     def _sample(self, proposals: Tensor, target: Target) -> _Sample:
         config, boxes = self.config, torch.cat([proposals, target.people])
@@ -134,8 +154,12 @@ class CrowdRCNN(nn.Module):
 
         pooled = pooled[batch.is_foreground]
         context = self._pooled_context(maps, [each.foreground for each in samples], images)
-        density, count = AttributeHead.losses(self.attribute_head(pooled, context), batch.attributes)
-        overlap, nearby = NearbyHead.losses(self.nearby_head(pooled), batch.neighbours, len(batch.boxes))
+        density, count = AttributeHead.losses(
+            self.attribute_head(pooled, context), batch.attributes
+        )
+        overlap, nearby = NearbyHead.losses(
+            self.nearby_head(pooled), batch.neighbours, len(batch.boxes)
+        )
         return losses | {
             "density": self.config.density_weight * density,
             "count": self.config.count_weight * count,
@@ -160,5 +184,7 @@ class CrowdRCNN(nn.Module):
             predicted = self.attribute_head(pooled, self._pooled_context(maps, [chosen], image))
             found["density"], found["count"] = AttributeHead.decode(predicted)
         if "noh" in heads:
-            found["overlap"], found["nearby"] = NearbyHead.decode(self.nearby_head(pooled), chosen, boxes)
+            found["overlap"], found["nearby"] = NearbyHead.decode(
+                self.nearby_head(pooled), chosen, boxes
+            )
         return found

@@ -13,7 +13,7 @@ _MOST_DENSITY = 0.2  # of a person to be copied; with more, a neighbour would co
 
 
 def _cut_out(patch: Image.Image) -> Image.Image:
-    """A rough mask: a body's outline, less what has the colour of the patch's left and right edges."""
+    """A rough mask: a body's outline, less what has the colour of the left or right edge."""
     pixels = np.asarray(patch, np.float32)
     height, width = pixels.shape[:2]
     y, x = np.linspace(0, 1, height)[:, None], np.linspace(-1, 1, width)
@@ -26,20 +26,32 @@ def _cut_out(patch: Image.Image) -> Image.Image:
 
 
 def paste_people(
-    image: Image.Image, people: Array, donor: Image.Image, donor_people: Array, most: int, random: np.random.Generator
+    image: Image.Image,
+    people: Array,
+    donor: Image.Image,
+    donor_people: Array,
+    most: int,
+    random: np.random.Generator,
 ) -> tuple[Image.Image, Array]:
     """Paste up to `most` people, each in front of someone and at their scale."""
-    is_whole = (donor_people[:, :2] > 0).all(axis=1) & (donor_people[:, 2:] < donor.size).all(axis=1)
+    is_whole = (donor_people[:, :2] > 0).all(axis=1) & (donor_people[:, 2:] < donor.size).all(
+        axis=1
+    )
     sources = donor_people[is_whole & (crowd_attributes(donor_people)[0] < _MOST_DENSITY)]
     if not len(sources) or not len(people):
         return image, people
     image = image.copy()
     for _ in range(random.integers(most + 1)):
-        source, (x1, y1, x2, y2) = random.choice(sources), random.choice(people)
+        source = sources[random.integers(len(sources))]
+        x1, y1, x2, y2 = people[random.integers(len(people))]
         height = min(y2 - y1, image.height) * random.uniform(0.95, 1.15)
-        size = np.maximum((source[2:] - source[:2]) * height / (source[3] - source[1]), 2).astype(int)
+        size = np.maximum((source[2:] - source[:2]) * height / (source[3] - source[1]), 2).astype(
+            int
+        )
         is_alone = random.random() < 0.25  # so that being pasted does not give a neighbour away
-        sideways = random.choice([-1, 1]) * (random.uniform(1, 3) if is_alone else random.uniform(0.1, 0.5))
+        sideways = random.choice([-1, 1]) * (
+            random.uniform(1, 3) if is_alone else random.uniform(0.1, 0.5)
+        )
         feet = (x1 + x2) / 2 + sideways * (x2 - x1), y2 + random.uniform(0, 0.2) * height
         corner = (feet - size * [0.5, 1]).astype(int)
         centre = corner + size / 2

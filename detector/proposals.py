@@ -45,9 +45,14 @@ class ProposalNetwork(nn.Module):
         proposals = [self._propose(anchors, *pair, levels) for pair in pairs]
         return proposals, {} if targets is None else self._losses(anchors, logits, deltas, targets)
 
-    def _propose(self, anchors: Tensor, logits: Tensor, deltas: Tensor, levels: list[int]) -> Tensor:
+    def _propose(
+        self, anchors: Tensor, logits: Tensor, deltas: Tensor, levels: list[int]
+    ) -> Tensor:
         config = self.config
-        best = [part.topk(min(config.anchors_per_level, len(part))).indices for part in logits.split(levels)]
+        best = [
+            part.topk(min(config.anchors_per_level, len(part))).indices
+            for part in logits.split(levels)
+        ]
         rows = torch.cat([part + sum(levels[:level]) for level, part in enumerate(best)])
         level = torch.cat([torch.full_like(part, level) for level, part in enumerate(best)])
         boxes = decode(deltas[rows], anchors[rows], _CODER)
@@ -71,8 +76,15 @@ class ProposalNetwork(nn.Module):
             foreground, background = sample(matched, self.config.sampled_anchors)
             rows = torch.cat([foreground, background])
             truth = (matched[rows] >= 0).float()
-            scores.append(binary_cross_entropy_with_logits(own_logits[rows], truth, reduction="none"))
+            scores.append(
+                binary_cross_entropy_with_logits(own_logits[rows], truth, reduction="none")
+            )
             wanted = _CODER.encode_single(target.people[matched[foreground]], anchors[foreground])
-            offsets.append(smooth_l1_loss(own_deltas[foreground], wanted, beta=1 / 9, reduction="sum"))
+            offsets.append(
+                smooth_l1_loss(own_deltas[foreground], wanted, beta=1 / 9, reduction="sum")
+            )
         losses = torch.cat(scores)
-        return {"rpn_score": mean(losses), "rpn_box": torch.stack(offsets).sum() / max(len(losses), 1)}
+        return {
+            "rpn_score": mean(losses),
+            "rpn_box": torch.stack(offsets).sum() / max(len(losses), 1),
+        }

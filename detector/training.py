@@ -52,7 +52,9 @@ def _processes(device_name: str | None) -> Iterator[tuple[torch.device, int, int
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
         torch.cuda.set_device(device)
     # The others wait while the first one validates.
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=datetime.timedelta(hours=2))
+    dist.init_process_group(
+        "nccl" if device.type == "cuda" else "gloo", timeout=datetime.timedelta(hours=2)
+    )
     try:
         yield device, dist.get_rank(), world
     finally:
@@ -63,7 +65,12 @@ class Trainer:
     """The model, its optimiser, and the number of updates made."""
 
     def __init__(self, model: CrowdRCNN, device: torch.device, world: int) -> None:
-        self.model, self.config, self.device, self.world = model.to(device), model.config, device, world
+        self.model, self.config, self.device, self.world = (
+            model.to(device),
+            model.config,
+            device,
+            world,
+        )
         self.parallel: Any = DistributedDataParallel(model) if world > 1 else model
         self.parameters = [each for each in model.parameters() if each.requires_grad]
         optimizer: Any = {
@@ -78,7 +85,9 @@ class Trainer:
         self.step = 0
 
     def state(self) -> dict[str, Any]:
-        parts = {name: getattr(self, name).state_dict() for name in ("model", "optimizer", "scaler")}
+        parts = {
+            name: getattr(self, name).state_dict() for name in ("model", "optimizer", "scaler")
+        }
         return parts | {"step": self.step}
 
     def restore(self, state: dict[str, Any]) -> None:
@@ -129,7 +138,9 @@ def _steps(
     """This process's passes, for each remaining step."""
     config = samples.config
     own = range(rank, config.batch_size, world)
-    groups = [own[at : at + config.images_per_pass] for at in range(0, len(own), config.images_per_pass)]
+    groups = [
+        own[at : at + config.images_per_pass] for at in range(0, len(own), config.images_per_pass)
+    ]
     steps = range(first_step, config.steps)
     numbers = ([step * config.batch_size + n for n in group] for step in steps for group in groups)
     join = functools.partial(collate, config=config)
@@ -156,7 +167,9 @@ def _starting_point(
 ) -> tuple[Config, dict[str, Any] | None]:
     if not resume:
         if checkpoint.exists():
-            raise ValueError(f"{checkpoint.parent} holds an earlier run; give --resume or a new folder")
+            raise ValueError(
+                f"{checkpoint.parent} holds an earlier run; give --resume or a new folder"
+            )
         if config is None:
             raise ValueError("a new run needs a preset")
         return config.changed(), None
@@ -175,10 +188,9 @@ def _new_model(config: Config, weights: PathLike | None) -> CrowdRCNN:
     except ValueError:
         raise
     except Exception as error:  # timm, the hub client and the weight formats each have their own
+        origin = weights or "the hub (try --backbone-weights FILE)"
         cause = " ".join(str(error).split())[:300]
-        raise ValueError(
-            f"cannot load {config.backbone} from {weights or 'the hub (try --backbone-weights FILE)'}: {cause}"
-        ) from error
+        raise ValueError(f"cannot load {config.backbone} from {origin}: {cause}") from error
 
 
 def _open_log(path: Path, step: int) -> Any:
@@ -207,25 +219,40 @@ def train(
     """Train, and write `checkpoint.pt` and `log.jsonl` to the folder `out`.
 
     Checkpoints are written every two minutes, or every `checkpoint_every` steps. With `resume`,
-    `config` may be None, and may differ from the checkpoint's only in `steps` and `images_per_pass`.
+    `config` is None, or differs from the checkpoint's only in `steps` and `images_per_pass`.
     """
     checkpoint = Path(out, "checkpoint.pt")
     config, state = _starting_point(checkpoint, config, resume)
     if labels.ignore.all():
         raise ValueError("the training labels hold no people")
     samples = Samples(labels, _checked_paths(images, labels), config)
-    held_out = dict(zip(validation.ids, _checked_paths(images, validation), strict=True)) if validation else {}
+    held_out = (
+        dict(zip(validation.ids, _checked_paths(images, validation), strict=True))
+        if validation
+        else {}
+    )
 
     with _processes(device) as (chosen, rank, world), contextlib.ExitStack() as stack:
         if config.batch_size % world:
-            raise ValueError(f"batch_size {config.batch_size} must be a multiple of the {world} processes")
-        trainer = Trainer(CrowdRCNN(config) if state else _new_model(config, backbone_weights), chosen, world)
+            raise ValueError(
+                f"batch_size {config.batch_size} must be a multiple of the {world} processes"
+            )
+        trainer = Trainer(
+            CrowdRCNN(config) if state else _new_model(config, backbone_weights), chosen, world
+        )
         if state:
             trainer.restore(state)
         detector, leads = Detector(trainer.model), rank == 0
-        log = stack.enter_context(_open_log(Path(out, "log.jsonl"), trainer.step)) if leads else None
+        log = (
+            stack.enter_context(_open_log(Path(out, "log.jsonl"), trainer.step)) if leads else None
+        )
         bar = stack.enter_context(
-            tqdm(desc="training", initial=trainer.step, total=config.steps, disable=not (progress and leads))
+            tqdm(
+                desc="training",
+                initial=trainer.step,
+                total=config.steps,
+                disable=not (progress and leads),
+            )
         )
 
         def validate() -> None:
@@ -234,7 +261,10 @@ def train(
                 results = {name: outcome.metrics for name, outcome in outcomes.items()}
                 log.write(json.dumps({"step": trainer.step, "validation": results}) + "\n")
                 for name, metrics in results.items() if progress else ():
-                    bar.write(f"step {trainer.step} {name:9}" + "".join(f"  {k} {v:.2f}" for k, v in metrics.items()))
+                    bar.write(
+                        f"step {trainer.step} {name:9}"
+                        + "".join(f"  {k} {v:.2f}" for k, v in metrics.items())
+                    )
 
         workers = (4 if trainer.mixed else 0) if workers is None else workers
         saved_at = -math.inf
@@ -250,10 +280,16 @@ def train(
             loss = sum(losses.values())
             if log:
                 rate = trainer.optimizer.param_groups[0]["lr"]
-                log.write(json.dumps({"step": trainer.step, "lr": rate, "loss": loss, **losses}) + "\n")
+                log.write(
+                    json.dumps({"step": trainer.step, "lr": rate, "loss": loss, **losses}) + "\n"
+                )
             bar.set_postfix(loss=f"{loss:.3f}", refresh=False)
             bar.update()
-            if validate_every and trainer.step % validate_every == 0 and trainer.step < config.steps:
+            if (
+                validate_every
+                and trainer.step % validate_every == 0
+                and trainer.step < config.steps
+            ):
                 validate()
         if leads:
             write_checkpoint(checkpoint, config, **trainer.state())

@@ -61,7 +61,9 @@ def prepare_replay(
     near = next_near(tiles, reach, progress.best_open, -INF, start, end, SCAN)
     while near < end:
         others = slots_of(near, TILE)
-        is_open = (tl.load(progress.scores + others) > -INF) & (tl.load(progress.kept_in + others) == 0)
+        is_open = (tl.load(progress.scores + others) > -INF) & (
+            tl.load(progress.kept_in + others) == 0
+        )
         u, shares = pair_overlaps(tiles, box, label, others)
         matters |= any_other(is_open[:, None] & shares & (u >= gate[None, :]))
         near = next_near(tiles, reach, progress.best_open, -INF, near + 1, end, SCAN)
@@ -72,7 +74,9 @@ def prepare_replay(
 
 
 @triton.jit
-def _best_tile(replay: Replay, start: Block, end: Block, SCAN: tl.constexpr) -> tuple[Block, Block, Block]:
+def _best_tile(
+    replay: Replay, start: Block, end: Block, SCAN: tl.constexpr
+) -> tuple[Block, Block, Block]:
     """The (score, row, tile) of the best box in the replay."""
     tile = tl.minimum(start + tl.arange(0, SCAN), end - 1)
     score, row = tl.load(replay.best + tile), tl.load(replay.best_row + tile)
@@ -119,9 +123,21 @@ def run_replay(
             slot = slots_of(near, TILE)
             row, state = tl.load(tiles.rows + slot), tl.load(progress.states + slot)
             score = tl.where(row == pick, -INF, tl.load(replay.scores + slot))
-            exposed = (tl.load(progress.kept_in + slot) == 0) & (tl.load(tiles.classes + slot) == label)
+            exposed = (tl.load(progress.kept_in + slot) == 0) & (
+                tl.load(tiles.classes + slot) == label
+            )
             score, state = apply_hit(
-                kept, by_density, by_state, first + pick, extra, box_at(tiles, slot), score, state, exposed, rule, KIND
+                kept,
+                by_density,
+                by_state,
+                first + pick,
+                extra,
+                box_at(tiles, slot),
+                score,
+                state,
+                exposed,
+                rule,
+                KIND,
             )
             tl.debug_barrier()  # several threads may hold one slot: all read it before one writes
             tl.store(progress.states + slot, state)

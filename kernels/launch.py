@@ -9,7 +9,7 @@ import triton
 from torch import Tensor
 
 from crowdnms._inputs import Columns
-from crowdnms._options import HARD, Rule
+from crowdnms._options import HARD, MA, NOH, Rule
 
 from .finish import Replay, prepare_replay, run_replay, write_result
 from .neighbours import describe_tiles
@@ -25,12 +25,22 @@ _EXACT = {"enable_fp_fusion": False}  # a fused multiply-add would move an IoU a
 class Tuning:
     """These change speed, never results. They are reasoned guesses, not yet timed on a GPU."""
 
-    resident_blocks: tuple[int, ...] = (256, 1024, 2048, 4096)  # few, so that a new N seldom compiles
-    resident_bytes: int = 16384  # of one column; more would spill registers
+    resident_blocks: tuple[int, ...] = (
+        256,
+        1024,
+        2048,
+        4096,
+    )  # few, so that a new N seldom compiles
+    resident_bytes: int = 16384  # of one column; more, or half for NOH and MA, would spill
     tile: int = 32  # at most 64, for `_next_hitters`' tags to fit 32 bits
     scan: int = 256
     most_picks_without_rounds: int = 64
     rounds: int | None = None
+
+    def resident_block(self, rule: Rule, size: int, itemsize: int) -> int | None:
+        """The smallest block that holds an image in registers, if one does."""
+        most = self.resident_bytes // itemsize // (2 if rule.kind in (NOH, MA) else 1)
+        return next((block for block in self.resident_blocks if size <= block <= most), None)
 
     def rounds_for(self, rule: Rule, size: int, limit: int) -> int:
         """A spare round costs two empty launches. Too few leave more to one slow program."""
@@ -58,19 +68,26 @@ def suppress(cast: Columns, rule: Rule, max_detections: int | None) -> tuple[Ten
     """The kept indices and scores, or None if a value is bad."""
     boxes, (images, size) = cast.boxes, _batch_shape(cast.boxes)
     is_batch = boxes.ndim == 3
-    width = size if max_detections is None else max_detections if is_batch else min(max_detections, size)
+    width = (
+        size
+        if max_detections is None
+        else max_detections
+        if is_batch
+        else min(max_detections, size)
+    )
     shape = (images, width) if is_batch else (width,)
     rows, scores = boxes.new_empty(shape, dtype=torch.int64), boxes.new_empty(shape)
     if images * size == 0:
         return rows.fill_(-1), scores.zero_()
 
-    fitting = [b for b in tuning.resident_blocks if size <= b <= tuning.resident_bytes // boxes.itemsize]
+    block = tuning.resident_block(rule, size, boxes.itemsize)
     with _on_device(boxes):
-        if fitting:
+        if block:
             status = boxes.new_empty((images, 2), dtype=torch.int64)
+            warps = min(max(block * boxes.itemsize // 512, 1), 16)
             suppress_resident[(images,)](
                 *cast, rows, scores, status, size, width, *map(float, rule[1:]),
-                KIND=rule.kind, BLOCK=fitting[0], num_warps=min(max(fitting[0] // 128, 1), 16), **_EXACT,
+                KIND=rule.kind, BLOCK=block, num_warps=warps, **_EXACT,
             )  # fmt: skip
         else:
             status = _suppress_tiled(cast, rule, rows, scores)
@@ -103,12 +120,16 @@ def _build_tiles(cast: Columns, rule: Rule) -> tuple[Tiles, Tensor, int]:
     open_scores, keys = new((images, size)), new((images, size), dtype=torch.int64)
     shared = {"size": size, "per_image": per_image, "TILE": tuning.tile, "num_warps": 1, **_EXACT}
     numbers = dict(zip(Rule._fields[1:], map(float, rule[1:]), strict=True))
-    place_rows[(count,)](*cast[:4], tiles.rule, open_scores, keys, status, KIND=rule.kind, **numbers, **shared)
+    place_rows[(count,)](
+        *cast[:4], tiles.rule, open_scores, keys, status, KIND=rule.kind, **numbers, **shared
+    )
     order = keys.argsort(dim=1)
     if cast.classes is not None:
         by_class = cast.classes.view(images, size).gather(1, order).argsort(dim=1, stable=True)
         order = order.gather(1, by_class)
-    gather_tiles[(count,)](cast.boxes, open_scores, cast.density, cast.classes, order, tiles, **shared)
+    gather_tiles[(count,)](
+        cast.boxes, open_scores, cast.density, cast.classes, order, tiles, **shared
+    )
     return tiles, status, per_image
 
 
@@ -145,18 +166,28 @@ def _suppress_tiled(cast: Columns, rule: Rule, rows: Tensor, scores: Tensor) -> 
 
     ranking = replay.final.sort(dim=1, descending=True, stable=True)
     blocks = triton.cdiv(width, tuning.scan)
-    write_result[(images * blocks,)](*ranking, rows, scores, status, size, width, blocks, BLOCK=tuning.scan)
+    write_result[(images * blocks,)](
+        *ranking, rows, scores, status, size, width, blocks, BLOCK=tuning.scan
+    )
     return status
 
 
 def describe(cast: Columns, rule: Rule) -> tuple[Tensor, Tensor, Tensor] | None:
     """Each box's (density, count, partner), or None if a value is bad."""
     zeros = cast.boxes.new_zeros(cast.boxes.shape[:-1])
-    result = torch.empty_like(zeros), torch.empty_like(zeros), torch.empty_like(zeros, dtype=torch.int64)
+    result = (
+        torch.empty_like(zeros),
+        torch.empty_like(zeros),
+        torch.empty_like(zeros, dtype=torch.int64),
+    )
     if zeros.numel() == 0:
         return result
     with _on_device(zeros):
         # Density counts any overlap, however small, so the cores are whole boxes.
-        tiles, status, per_image = _build_tiles(cast._replace(scores=zeros), rule._replace(shrink=0.0))
-        describe_tiles[(len(tiles.best),)](tiles, *result, zeros.shape[-1], **_tile_sizes(per_image))
+        tiles, status, per_image = _build_tiles(
+            cast._replace(scores=zeros), rule._replace(shrink=0.0)
+        )
+        describe_tiles[(len(tiles.best),)](
+            tiles, *result, zeros.shape[-1], **_tile_sizes(per_image)
+        )
     return None if status.any() else result

@@ -3,7 +3,18 @@
 import triton
 import triton.language as tl
 
-from .rules import INF, NOH, Block, Pointer, apply_hit, corners, initial_state, load4, read_rows, rounded_rule
+from .rules import (
+    INF,
+    NOH,
+    Block,
+    Pointer,
+    apply_hit,
+    corners,
+    initial_state,
+    load4,
+    read_rows,
+    rounded_rule,
+)
 
 
 @triton.jit(do_not_specialize=["size", "width"])
@@ -38,11 +49,29 @@ def suppress_resident(
     BLOCK: tl.constexpr,
 ) -> None:
     """Fills [B, width] outputs, and status [B, 2] with the number kept and a bad-value flag."""
-    fields = (decay, box_format, adaptive_gate, allow_inverted, check_values, gate, shrink, score_floor, sigma, density_threshold, nearby_spread, rescue_weight, c1, c2, c3)
+    fields = (
+        decay,
+        box_format,
+        adaptive_gate,
+        allow_inverted,
+        check_values,
+        gate,
+        shrink,
+        score_floor,
+        sigma,
+        density_threshold,
+        nearby_spread,
+        rescue_weight,
+        c1,
+        c2,
+        c3,
+    )
     rule = rounded_rule(fields, boxes.dtype.element_ty)
     image = tl.program_id(0).to(tl.int64)
     first, lane = image * size, tl.arange(0, BLOCK)
-    box, score, any_bad = read_rows(boxes, scores, density, extra, first + lane, lane < size, rule, KIND)
+    box, score, any_bad = read_rows(
+        boxes, scores, density, extra, first + lane, lane < size, rule, KIND
+    )
     state = initial_state(extra, first + lane, score, KIND)
     if classes is not None:
         label = tl.load(classes + first + lane, lane < size, 0)

@@ -11,7 +11,18 @@ import triton.language as tl
 
 from crowdnms._options import Rule
 
-from .rules import HARD, INF, NO_ROW, Block, Box, Pointer, apply_hit, gate_of, initial_state, overlap
+from .rules import (
+    HARD,
+    INF,
+    NO_ROW,
+    Block,
+    Box,
+    Pointer,
+    apply_hit,
+    gate_of,
+    initial_state,
+    overlap,
+)
 from .tiles import Tiles, across, box_at, down, load_rule, next_near, reach_of, slots_of
 
 
@@ -72,9 +83,13 @@ def keep_winners(
         kept_in = tl.load(progress.kept_in + others)
         is_open = (kept_in == 0) | (kept_in == this_round)
         rival = tl.where(is_open, tl.load(progress.scores + others), -INF)
-        ahead = precedes(rival[:, None], tl.load(tiles.rows + others)[:, None], score[None, :], row[None, :])
+        ahead = precedes(
+            rival[:, None], tl.load(tiles.rows + others)[:, None], score[None, :], row[None, :]
+        )
         u, shares = pair_overlaps(tiles, box, label, others)
-        either_gate = tl.minimum(gate[None, :], gate_of(tl.load(tiles.density + others), rule)[:, None])
+        either_gate = tl.minimum(
+            gate[None, :], gate_of(tl.load(tiles.density + others), rule)[:, None]
+        )
         wins &= ~any_other(ahead & shares & (u >= either_gate))
         start = tl.where(tl.max(wins.to(tl.int32), 0) != 0, near + 1, end)  # a pile ends early
         near = next_near(tiles, reach, progress.best_open, -INF, start, end, SCAN)
@@ -119,7 +134,10 @@ def _next_hitters(
         tagged = tl.where(score > -INF, row, 0) * TILE + tl.arange(0, TILE)
         tag = tl.min(tl.where(hitting == top[None, :], tagged[:, None], NO_ROW), 0)
         sooner = precedes(top, tag // TILE, best_score, best_row)
-        best_score, best_row = tl.where(sooner, top, best_score), tl.where(sooner, tag // TILE, best_row)
+        best_score, best_row = (
+            tl.where(sooner, top, best_score),
+            tl.where(sooner, tag // TILE, best_row),
+        )
         best_slot = tl.where(sooner, near.to(tl.int64) * TILE + tag % TILE, best_slot)
         near = next_near(tiles, reach, progress.last_kept_in, since, near + 1, end, SCAN)
     return best_score, best_row, best_slot
@@ -154,20 +172,40 @@ def rescore_open(
         since = tl.zeros_like(since)
         near = next_near(tiles, reach, progress.last_kept_in, since, start, end, SCAN)
 
-    rule, slot, first = load_rule(tiles.rule), slots_of(tile, TILE), (tile // per_image).to(tl.int64) * size
+    rule, slot, first = (
+        load_rule(tiles.rule),
+        slots_of(tile, TILE),
+        (tile // per_image).to(tl.int64) * size,
+    )
     is_open = (tl.load(progress.scores + slot) > -INF) & (tl.load(progress.kept_in + slot) == 0)
     score = tl.load(tiles.scores + slot, is_open, -INF)
     state = initial_state(extra, first + tl.load(tiles.rows + slot), score, KIND)
-    last_score, last_row = tl.where(is_open, tl.zeros_like(score) + INF, -INF), tl.zeros((TILE,), tl.int32)
+    last_score, last_row = (
+        tl.where(is_open, tl.zeros_like(score) + INF, -INF),
+        tl.zeros((TILE,), tl.int32),
+    )
     while tl.max(last_score, 0) > -INF:
         last_score, last_row, by = _next_hitters(
             tiles, progress, rule, tile, near, end, since, last_score, last_row, TILE, SCAN
         )
         is_hit = last_score > -INF
-        by_density, by_state = tl.load(tiles.density + by), tl.load(progress.states + by, is_hit, 0.0)
+        by_density, by_state = (
+            tl.load(tiles.density + by),
+            tl.load(progress.states + by, is_hit, 0.0),
+        )
         by_at = first + tl.where(is_hit, last_row, 0)
         score, state = apply_hit(
-            box_at(tiles, by), by_density, by_state, by_at, extra, box_at(tiles, slot), score, state, is_hit, rule, KIND
+            box_at(tiles, by),
+            by_density,
+            by_state,
+            by_at,
+            extra,
+            box_at(tiles, slot),
+            score,
+            state,
+            is_hit,
+            rule,
+            KIND,
         )
         last_score = tl.where(score > -INF, last_score, -INF)
 

@@ -48,7 +48,9 @@ def overlap(a: Box, b: Box) -> tuple[Block, Block]:
     union = (area(a) + area(b)) - inter
     # A zero would send the division down its slow path, and most pairs share nothing.
     shares = inter > 0
-    return tl.where(shares, divide(tl.where(shares, inter, 1.0), tl.where(shares, union, 1.0)), 0.0), shares
+    return tl.where(
+        shares, divide(tl.where(shares, inter, 1.0), tl.where(shares, union, 1.0)), 0.0
+    ), shares
 
 
 @triton.jit

@@ -34,10 +34,10 @@ class Tiles(NamedTuple):
 
 @triton.jit
 def load_rule(numbers: Pointer) -> Rule:
-    scalars = ()
+    scalars = ()  # Triton has no lists, and no unpacking into a tuple
     for field in tl.static_range(RULE_NUMBERS):
         scalars = scalars + (tl.load(numbers + field),)  # type: ignore[assignment]  # noqa: RUF005
-    return Rule(0, *scalars)
+    return Rule(0, *scalars)  # type: ignore[call-arg]
 
 
 @triton.jit
@@ -92,8 +92,15 @@ def next_near(
     while (found == end) & (start < end):
         tile = tl.minimum(start + tl.arange(0, SCAN), end - 1)
         other, other_lowest, other_highest = reach_of(tiles, tile)
-        near = (hull[0] <= other[2]) & (other[0] <= hull[2]) & (hull[1] <= other[3]) & (other[1] <= hull[3])
-        near &= (lowest <= other_highest) & (other_lowest <= highest) & (tl.load(flags + tile) > above)
+        near = (
+            (hull[0] <= other[2])
+            & (other[0] <= hull[2])
+            & (hull[1] <= other[3])
+            & (other[1] <= hull[3])
+        )
+        near &= (
+            (lowest <= other_highest) & (other_lowest <= highest) & (tl.load(flags + tile) > above)
+        )
         found = tl.min(tl.where(near, tile, end), 0)
         start += SCAN
     return found
@@ -146,7 +153,23 @@ def place_rows(
     The key is a size band, then a Z-curve whose cells scale with that band. It depends on no other
     box, so an outlier does no harm.
     """
-    fields = (decay, box_format, adaptive_gate, allow_inverted, check_values, gate, shrink, score_floor, sigma, density_threshold, nearby_spread, rescue_weight, c1, c2, c3)
+    fields = (
+        decay,
+        box_format,
+        adaptive_gate,
+        allow_inverted,
+        check_values,
+        gate,
+        shrink,
+        score_floor,
+        sigma,
+        density_threshold,
+        nearby_spread,
+        rescue_weight,
+        c1,
+        c2,
+        c3,
+    )
     rule = rounded_rule(fields, boxes.dtype.element_ty)
     if tl.program_id(0) == 0:
         for field in tl.static_range(RULE_NUMBERS):
@@ -204,6 +227,8 @@ def gather_tiles(
         tl.store(tiles.boxes + 4 * slot + side, box[side])
         tl.store(tiles.boxes + 4 * slot + side + 2, box[side + 2])
         tl.store(tiles.hulls + 4 * tile + side, tl.min(tl.where(is_open, core[side], INF), 0))
-        tl.store(tiles.hulls + 4 * tile + side + 2, tl.max(tl.where(is_open, core[side + 2], -INF), 0))
+        tl.store(
+            tiles.hulls + 4 * tile + side + 2, tl.max(tl.where(is_open, core[side + 2], -INF), 0)
+        )
     tl.store(tiles.class_ranges + 2 * tile, tl.min(tl.where(is_open, label, 2**63 - 1), 0))
     tl.store(tiles.class_ranges + 2 * tile + 1, tl.max(tl.where(is_open, label, -(2**63)), 0))

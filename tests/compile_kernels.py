@@ -29,7 +29,14 @@ TARGETS = {
     "sm_90": GPUTarget("cuda", 90, 32),
     "gfx942": GPUTarget("hip", "gfx942", 64),
 }
-IOU_KERNELS = {"suppress_resident", "keep_winners", "rescore_open", "prepare_replay", "run_replay", "describe_tiles"}
+IOU_KERNELS = {
+    "suppress_resident",
+    "keep_winners",
+    "rescore_open",
+    "prepare_replay",
+    "run_replay",
+    "describe_tiles",
+}
 MOST_SPILLED_BYTES = 64
 
 
@@ -63,15 +70,23 @@ def call(method, dtype, size, labels, cap=None, images=1, **options):
         launch.describe(tensors, options.rules[cast.boxes.itemsize])
 
 
-def registers_and_spills(kernel, name):
+def registers_and_spills(kernel):
     if "amdgcn" in kernel.asm:
         text, patterns = kernel.asm["amdgcn"], (r"\.vgpr_count:\s+(\d+)", r"ScratchSize: (\d+)")
     else:
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "k.ptx").write_text(kernel.asm["ptx"])
             arch = re.search(r"\.target (\w+)", kernel.asm["ptx"])[1]
-            command = [triton.knobs.nvidia.ptxas.path, "-v", "--fmad=false", f"-arch={arch}", "k.ptx"]
-            text = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
+            command = [
+                triton.knobs.nvidia.ptxas.path,
+                "-v",
+                "--fmad=false",
+                f"-arch={arch}",
+                "k.ptx",
+            ]
+            text = subprocess.run(
+                command, cwd=folder, capture_output=True, text=True, check=True
+            ).stderr
         patterns = r"Used (\d+) registers", r"(\d+) bytes spill stores"
     return [int(re.search(pattern, text)[1]) for pattern in patterns]
 
@@ -86,7 +101,9 @@ def check_arithmetic(kernel):
     divisions = set(re.findall(r"\bdiv\.[\w.]*f\d\d", ptx))
     assert divisions in ({"div.rn.f32"}, {"div.rn.f64"}), divisions
     sources = {number: Path(name) for number, name in re.findall(r'\.file\s+(\d+) "([^"]+)"', ptx)}
-    lines = {number: path.read_text().split("\n") for number, path in sources.items() if path.exists()}
+    lines = {
+        number: path.read_text().split("\n") for number, path in sources.items() if path.exists()
+    }
     has_library_code, source = re.search(r"math\.(exp|log)", kernel.asm["ttir"]), ""
     for line in ptx.split("\n"):
         if place := re.match(r"\s*\.loc\s+(\d+) (\d+)", line):
@@ -105,11 +122,19 @@ def main():
     methods = ["greedy", "soft", "noh", "ma"] + ["adaptive"] * arguments.all
     sizes = [100, 1000, 2000, 4000, 5000] if arguments.all else [1000, 5000]
     for method, dtype, size in itertools.product(methods, [np.float32, np.float64], sizes):
-        for labels in [None, (0, 1)] if arguments.all else [(0, 1) if method in ("greedy", "ma") else None]:
+        for labels in (
+            [None, (0, 1)] if arguments.all else [(0, 1) if method in ("greedy", "ma") else None]
+        ):
             call(method, dtype, size, labels)
 
     before = len(compiled)
-    for size, cap, images in [(257, 1, 1), (1024, 16, 2), (4097, 1, 1), (8192, 100, 3), (20001, None, 1)]:
+    for size, cap, images in [
+        (257, 1, 1),
+        (1024, 16, 2),
+        (4097, 1, 1),
+        (8192, 100, 3),
+        (20001, None, 1),
+    ]:
         call("ma", np.float32, size, (0, 1), cap, images, iou_threshold=1, c1=1, box_format="xywh")
     assert len(compiled) == before, "a new size or option caused a compile"
     assert {kernel.name for kernel in compiled.values()} >= IOU_KERNELS
@@ -118,9 +143,8 @@ def main():
     for kernel in compiled.values():
         if kernel.name in IOU_KERNELS:
             check_arithmetic(kernel)
-        usage = registers_and_spills(kernel, arguments.target)
+        usage = registers_and_spills(kernel)
         worst[kernel.name] = np.maximum(worst.get(kernel.name, 0), usage)
-        if os.environ.get("V") and usage[1]: print(kernel.name, usage, kernel.src.constants, kernel.src.signature.get("boxes"))
     print(f"{len(compiled)} kernels for {arguments.target} with Triton {triton.__version__}")
     for name, (registers, spills) in worst.items():
         print(f"{name:18} at most {registers:3} registers and {spills} bytes spilled")

@@ -45,8 +45,9 @@ void serve(const Engine<T>& engine, const Rule& rule, int64_t limit) {
 int main() {
   for (;;) {
     auto n = receive<double>(18);
-    const Rule rule{int(n[0]), int(n[1]), int(n[2]), bool(n[3]), bool(n[4]), bool(n[5]), n[6], n[7],
-                    n[8],      n[9],      n[10],     n[11],      n[12],      n[13],      n[14], n[15]};
+    const Rule rule{int(n[0]), int(n[1]), int(n[2]), bool(n[3]), bool(n[4]), bool(n[5]),
+                    n[6],      n[7],      n[8],      n[9],       n[10],      n[11],
+                    n[12],     n[13],     n[14],     n[15]};
     if (n[16] == 4) serve(baseline::engines.float32, rule, n[17]);
     if (n[16] == 8) serve(baseline::engines.float64, rule, n[17]);
   }

@@ -24,9 +24,42 @@ from crowdnms import _core
 from crowdnms._methods import METHODS
 from crowdnms.cli import main as run_command
 
-NUMBERS = [np.nan, np.inf, -np.inf, 0, -0.0, -1, 1, 2, 1e-45, 1e-38, 1e-310, 1e19, 3e38, -3e38, 1e154, 1.7e308]
-OBJECTS = [None, "x", b"", [], [[]], {}, (1, 2), True, 1j, 2**63, -(10**400), np.zeros((2, 2)), np.array("a"), object()]
-TOKENS = b'null true [] {} "" "1" -1 0 1.5 1e308 -1e308 1e999 99999999999999999999999 "\\ud800" [[]]'.split()
+NUMBERS = [
+    np.nan,
+    np.inf,
+    -np.inf,
+    0,
+    -0.0,
+    -1,
+    1,
+    2,
+    1e-45,
+    1e-38,
+    1e-310,
+    1e19,
+    3e38,
+    -3e38,
+    1e154,
+    1.7e308,
+]
+OBJECTS = [
+    None,
+    "x",
+    b"",
+    [],
+    [[]],
+    {},
+    (1, 2),
+    True,
+    1j,
+    2**63,
+    -(10**400),
+    np.zeros((2, 2)),
+    np.array("a"),
+    object(),
+]
+TOKENS = b'null true [] [[]] {} "" "1" "\\ud800" -1 0 1.5 1e308 -1e308 1e999'.split()
+TOKENS.append(b"9" * 23)
 
 
 def pick(random, values):
@@ -38,7 +71,10 @@ def damage_array(random, array):
     if action == 0:
         return pick(random, OBJECTS + NUMBERS)
     if action == 1:
-        return pick(random, [array[1:], array.T, array[None], array[..., None], array.ravel(), array.tolist()])
+        return pick(
+            random,
+            [array[1:], array.T, array[None], array[..., None], array.ravel(), array.tolist()],
+        )
     with np.errstate(all="ignore"):
         if action == 2:
             return array.astype(pick(random, ["f2", ">f4", "g", "i1", "u8", "?", "c8", "U3", "O"]))
@@ -53,14 +89,17 @@ def outcome(function, *arguments, **options):
     try:
         return function(*arguments, **options)
     except (ValueError, TypeError) as error:
-        assert re.match(r"(method|[a-z_0-9]+\[?.* (is|must|has)) ", str(error)), f"unworded: {error!r}"  # noqa: PT017
-        return None
+        message = str(error)
+    assert re.match(r"(method|[a-z_0-9]+\[?.* (is|must|has)) ", message), f"unworded: {message}"
+    return None
 
 
 def fuzz_functions(random, _):
     _core.use_instruction_set(pick(random, _core.instruction_sets()))
     sizes = SIZES if random.integers(50) else [2100]
-    problem = random_problem(pick(random, list(METHODS)), pick(random, DTYPES), int(random.integers(2**32)), sizes)
+    problem = random_problem(
+        pick(random, list(METHODS)), pick(random, DTYPES), int(random.integers(2**32)), sizes
+    )
     place, name = random.integers(len(problem.columns)), pick(random, list(problem.options))
     if random.integers(4):
         problem.columns[place] = damage_array(random, problem.columns[place])
@@ -85,8 +124,16 @@ def damage_bytes(random, data):
     values = list(re.finditer(rb'"[^"]*"|-?[\d.]+|\[[^\[\]]*\]', data))
     if action > 3 and values:
         value = pick(random, values)
-        return data[: value.start()] + pick(random, [*TOKENS, pick(random, values)[0]]) + data[value.end() :]
-    return [data[: at + 1], data[:at] + data[at // 2 :], data[:at] + random.bytes(1) + data[at + 1 :]][action % 3]
+        return (
+            data[: value.start()]
+            + pick(random, [*TOKENS, pick(random, values)[0]])
+            + data[value.end() :]
+        )
+    return [
+        data[: at + 1],
+        data[:at] + data[at // 2 :],
+        data[:at] + random.bytes(1) + data[at + 1 :],
+    ][action % 3]
 
 
 def fuzz_readers(random, folder):
@@ -95,15 +142,24 @@ def fuzz_readers(random, folder):
     which = random.integers(2)
     source, files[which] = files[which], folder / f"damaged{files[which].suffix}"
     if source.suffix == ".npz" and random.integers(3):
-        columns = dict(np.load(source)) | {"density": np.zeros(3), "count": np.ones(3), "nearby": np.zeros((3, 4))}
+        columns = dict(np.load(source)) | {
+            "density": np.zeros(3),
+            "count": np.ones(3),
+            "nearby": np.zeros((3, 4)),
+        }
         name = pick(random, list(columns))
-        np.savez(files[which], **columns | {name: damage_array(random, np.atleast_1d(columns[name]))})
+        np.savez(
+            files[which], **columns | {name: damage_array(random, np.atleast_1d(columns[name]))}
+        )
     else:
         data = source.read_bytes()
         for _ in range(random.integers(1, 4)):
             data = damage_bytes(random, data)
         files[which].write_bytes(data)
-    errors, flags = io.StringIO(), pick(random, [[], ["--no-clip"], ["--json"], ["--protocol", "citypersons"]])
+    errors, flags = (
+        io.StringIO(),
+        pick(random, [[], ["--no-clip"], ["--json"], ["--protocol", "citypersons"]]),
+    )
     with contextlib.redirect_stderr(errors), contextlib.redirect_stdout(io.StringIO()):
         status = run_command([pick(random, ["evaluate", "compare"]), *map(str, files), *flags])
     if status:

@@ -47,7 +47,9 @@ class Problem:
         bound.apply_defaults()
         given = {"decay": "hard"} | bound.arguments
         names = "iou_threshold score_threshold max_detections box_format backend check_values decay"
-        options = check_options(self.method, *map(given.get, (*names.split(), *_PARAMETERS[self.method])))
+        options = check_options(
+            self.method, *map(given.get, (*names.split(), *_PARAMETERS[self.method]))
+        )
         columns = Columns(*self.columns)._replace(classes=given["classes"])
         return cast_columns(NUMPY, shape_columns(NUMPY, columns, options.columns)), options
 
@@ -79,13 +81,15 @@ def make_problem(method, dtype, layout, size, seed, labels=None, **options):
     scores = np.linspace(1, 0.5, size) if layout == "chain" else random.random(size)
     if seed % 3 == 0:
         scores = np.round(scores * 4) / 4
-    is_hard = method == "greedy" or (method == "adaptive" and options.get("decay", "hard") == "hard")
+    is_hard = method == "greedy" or (
+        method == "adaptive" and options.get("decay", "hard") == "hard"
+    )
     if is_hard and seed % 2:
         scores = (scores - 0.5) * random.choice([-1, 1], size)  # logits, with both zeros
     if seed % 5 == 0:
         scores[random.random(size) < 0.2] = -np.inf
     with np.errstate(all="ignore"):  # each box expects one that it really overlaps
-        choice = (intersection(corners[:, None], corners[:400]) > 0.4 * area(corners)[:, None])
+        choice = intersection(corners[:, None], corners[:400]) > 0.4 * area(corners)[:, None]
         friend = (choice * random.random(choice.shape)).argmax(axis=1) if size else []
         nearby = encode(corners, corners[friend]) + random.normal(0, 0.05, (size, 4))
     attributes = {
@@ -144,11 +148,15 @@ def _replay(image, rule, limit, indices, scores):
         assert abs(score - own) <= TOLERANCE * score + underflow, f"pick {step} has a wrong score"
         assert own >= best * (1 - 2 * TOLERANCE) - underflow, f"pick {step} is not the best"
         if own == image.scores[row] == score:  # untouched, so a tie is exact
-            assert not ((loop.scores[:row] == own) & (image.scores[:row] == own)).any(), "a wrong tie"
+            assert not ((loop.scores[:row] == own) & (image.scores[:row] == own)).any(), (
+                "a wrong tie"
+            )
         loop.keep(row)
     if len(indices) < limit:
         left = loop.scores > rule.score_floor
-        is_close = (loop.scores != image.scores) & (loop.scores <= rule.score_floor * (1 + TOLERANCE) + underflow)
+        is_close = (loop.scores != image.scores) & (
+            loop.scores <= rule.score_floor * (1 + TOLERANCE) + underflow
+        )
         assert not (left & ~is_close).any(), "it stopped early"
 
 

@@ -18,7 +18,9 @@ def lines(*records):
 def write_samples(folder):
     people = [{"tag": "person", "fbox": box, "vbox": box} for box in PEOPLE]
     boxes = [*people, {"tag": "person", "fbox": REGION, "extra": {"ignore": 1}}]
-    (folder / "labels.odgt").write_text(lines({"ID": "001", "gtboxes": boxes}, {"ID": "002", "gtboxes": []}))
+    (folder / "labels.odgt").write_text(
+        lines({"ID": "001", "gtboxes": boxes}, {"ID": "002", "gtboxes": []})
+    )
 
     labels = [{"image_id": 1, "bbox": box, "category_id": 1} for box in (*PEOPLE, REGION)]
     labels[2]["iscrowd"] = 1
@@ -31,14 +33,20 @@ def write_samples(folder):
     city = coco | {"annotations": [label | {"vis_ratio": 1} for label in labels]}
     (folder / "city.json").write_text(json.dumps(city))
 
-    rows = np.uint8([[kind, *box, 0, *box] for kind, box in zip((1, 1, 2), (*PEOPLE, REGION), strict=True)])
+    rows = np.uint8(
+        [[kind, *box, 0, *box] for kind, box in zip((1, 1, 2), (*PEOPLE, REGION), strict=True)]
+    )
     cells = np.empty((1, 2), object)
-    cells[0] = [{"cityname": "town", "im_name": f"00{n}.png", "bbs": rows[: 6 - 3 * n]} for n in (1, 2)]
+    cells[0] = [
+        {"cityname": "town", "im_name": f"00{n}.png", "bbs": rows[: 6 - 3 * n]} for n in (1, 2)
+    ]
     scipy.io.savemat(folder / "city.mat", {"anno_val_aligned": cells})
 
     found = [{"box": box, "score": score} for box, score in FOUND]
     (folder / "results.jsonl").write_text(lines({"ID": "001", **SIZE, "dtboxes": found}))
-    results = [{"image_id": 1, "category_id": 1, "bbox": box, "score": score} for box, score in FOUND]
+    results = [
+        {"image_id": 1, "category_id": 1, "bbox": box, "score": score} for box, score in FOUND
+    ]
     (folder / "results.json").write_text(json.dumps(results, indent=1))
     xywh = np.array([box for box, _ in FOUND])
     corners, scores = np.c_[xywh[:, :2], xywh[:, :2] + xywh[:, 2:]], [score for _, score in FOUND]

@@ -58,14 +58,20 @@ def test_sizes_come_from_upright_images(run, folder):
     exif[274] = 6
     (folder / "Images").mkdir()
     Image.new("RGB", (250, 30)).save("Images/001.jpg", exif=exif)  # upright, it is 30 wide
-    (folder / "results.json").write_text('[{"image_id": 1, "bbox": [10, 10, 500, 200], "score": 1}]')
+    (folder / "results.json").write_text(
+        '[{"image_id": 1, "bbox": [10, 10, 500, 200], "score": 1}]'
+    )
     assert run("evaluate labels.odgt results.json --images . --json")["recall"] == 50
     assert run("evaluate labels.odgt results.json --no-clip --json")["recall"] == 0
 
 
 def test_choosing_a_category(run, folder):
-    assert "no result with category_id 3" in run("evaluate coco.json results.json --category car", 1)
-    (folder / "coco.json").write_text((folder / "coco.json").read_text().replace("person", "walker"))
+    assert "no result with category_id 3" in run(
+        "evaluate coco.json results.json --category car", 1
+    )
+    (folder / "coco.json").write_text(
+        (folder / "coco.json").read_text().replace("person", "walker")
+    )
     assert "give --category one of" in run("evaluate coco.json results.json", 1)
     assert run("evaluate coco.json results.json --category walker --json") == EXPECTED
 
@@ -80,7 +86,10 @@ def result(image="001", **box):
         ("", "the file is empty"),
         ("image,x,y\n", "found no 'gtboxes'"),
         ("\n" + lines(result(), result("002"))[:-20], "line 3: the JSON is cut off"),
-        (lines(result(score="high")), r"line 1: Expected `float`, got `str` - at `\$.dtboxes\[0\].score`"),
+        (
+            lines(result(score="high")),
+            r"line 1: Expected `float`, got `str` - at `\$.dtboxes\[0\].score`",
+        ),
         (lines(result(score=float("nan"))), "line 1: .* near .*NaN"),
         (lines(result(box=[0, 0, -5, 5])), r"line 1: .*>= 0.* at `\$.dtboxes\[0\].box\[2\]`"),
         (lines(result(), result()), "line 2: image '001' is also on line 1"),
@@ -92,7 +101,9 @@ def result(image="001", **box):
 )
 def test_a_bad_result_file(run, folder, contents, message):
     (folder / "bad.json").write_text(contents)
-    assert re.match(f"crowdnms evaluate: bad.json: {message}", run("evaluate labels.odgt bad.json", 1))
+    assert re.match(
+        f"crowdnms evaluate: bad.json: {message}", run("evaluate labels.odgt bad.json", 1)
+    )
 
 
 @pytest.mark.parametrize(
@@ -103,7 +114,10 @@ def test_a_bad_result_file(run, folder, contents, message):
         ({"density": [0, 2, 0]}, r"density\[1\], in image '1', is 2.0"),
         ({"boxes": [[9, 9, 1, 1]] * 3}, r"boxes\[0\], in image '1'"),
         ({"width": [1, 2, 3]}, "image '1' has two sizes"),
-        ({"image_id": np.array([1, 1, 1], object)}, "cannot be read as an .npz file of plain arrays"),
+        (
+            {"image_id": np.array([1, 1, 1], object)},
+            "cannot be read as an .npz file of plain arrays",
+        ),
     ],
 )
 def test_a_bad_candidate_file(run, changes, message):
@@ -113,7 +127,9 @@ def test_a_bad_candidate_file(run, changes, message):
 
 
 def test_cut_off_swapped_and_missing_files(run, folder):
-    assert "results.jsonl: holds detections, not labels. Are the arguments swapped?" in run("evaluate results.jsonl labels.odgt", 1)
+    assert "results.jsonl: holds detections, not labels. Are the arguments swapped?" in run(
+        "evaluate results.jsonl labels.odgt", 1
+    )
     assert "absent.json: No such file" in run("evaluate labels.odgt absent.json", 1)
     assert "would be overwritten" in run("compare labels.odgt results.json --plot results.json", 1)
     for name in ("city.mat", "coco.json", "candidates.npz"):
@@ -124,17 +140,30 @@ def test_cut_off_swapped_and_missing_files(run, folder):
 
 def test_what_is_written_reads_back(folder):
     labels, original = read_labels("labels.odgt"), read_detections("results.jsonl")
-    for write, name in [(write_results, "a.json"), (write_results, "a.odgt"), (write_candidates, "a.npz")]:
+    for write, name in [
+        (write_results, "a.json"),
+        (write_results, "a.odgt"),
+        (write_candidates, "a.npz"),
+    ]:
         write(name, original)
         copy = read_detections(name).aligned(labels)
-        np.testing.assert_equal((copy.boxes, copy.scores, copy.image), (original.boxes, original.scores, [0] * 3))
+        np.testing.assert_equal(
+            (copy.boxes, copy.scores, copy.image), (original.boxes, original.scores, [0] * 3)
+        )
         assert copy.sizes == ({} if name == "a.json" else original.sizes)
 
 
 def test_compare_without_attributes(run):
-    assert run("compare labels.odgt candidates.npz --json") == dict.fromkeys(("greedy", "soft", "ma"), EXPECTED)
+    assert run("compare labels.odgt candidates.npz --json") == dict.fromkeys(
+        ("greedy", "soft", "ma"), EXPECTED
+    )
     printed = run("compare labels.odgt results.jsonl --ablation")
-    for text in ("ma_strong_weak", "adaptive needs density", "noh needs density and nearby", "density=0, count=0"):
+    for text in (
+        "ma_strong_weak",
+        "adaptive needs density",
+        "noh needs density and nearby",
+        "density=0, count=0",
+    ):
         assert text in printed
 
 
@@ -144,7 +173,10 @@ def colours(path):
 
 def test_tuning_prints_calls_that_run_and_draws(run):
     run("scenes set --images 30")
-    printed = run("compare set/val.odgt set/candidates.npz --tune --plot curves.png --picture one.png --images set")
+    printed = run(
+        "compare set/val.odgt set/candidates.npz --tune "
+        "--plot curves.png --picture one.png --images set"
+    )
     assert "Tuned on the first 3 images, reported on the other 3" in printed
     calls = re.findall(r"^crowdnms\..*", printed, re.MULTILINE)
     assert len(calls) == 5

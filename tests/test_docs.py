@@ -9,7 +9,11 @@ import pytest
 from crowdnms.cli import main
 
 ROOT = Path(__file__).parents[1]
-PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in page.read_text()]
+PAGES = [
+    page
+    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+    if "```python" in page.read_text()
+]
 OPTIONAL = {"torch", "torchvision", "supervision", "ultralytics"}
 
 
@@ -22,7 +26,22 @@ def test_examples_run(page, tmp_path, monkeypatch):
         assert main(["scenes", "scenes", "--images", "10"]) == 0
     if "runs/tiny" in text:
         pytest.importorskip("timm")
-        assert main("train scenes/train.odgt scenes --preset tiny --out runs/tiny --steps 1".split()) == 0
+        assert (
+            main(
+                [
+                    "train",
+                    "scenes/train.odgt",
+                    "scenes",
+                    "--preset",
+                    "tiny",
+                    "--out",
+                    "runs/tiny",
+                    "--steps",
+                    "1",
+                ]
+            )
+            == 0
+        )
     for code in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
         needs = OPTIONAL & set(re.findall(r"^(?:import|from) (\w+)", code, re.MULTILINE))
         missing = {name for name in needs if importlib.util.find_spec(name) is None}

@@ -20,18 +20,29 @@ def engine(request, tmp_path_factory):
     sources = tests / "engine_driver.cpp", tests.parent / "cpp" / "engine.cpp"
     flags = "-std=c++17", "-O3", "-ffp-contract=off", "-static", "-Wall", "-Werror"
     subprocess.run([*COMPILERS[request.param], *flags, *sources, "-o", program], check=True)
-    with subprocess.Popen(["qemu-aarch64", program], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+    with subprocess.Popen(
+        ["qemu-aarch64", program], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as process:
 
         def call(columns, options):
             size, dtype = len(columns.boxes), columns.boxes.dtype
             limit = size if options.max_detections is None else min(size, options.max_detections)
-            process.stdin.write(np.float64([*options.rules[dtype.itemsize], dtype.itemsize, limit]).tobytes())
+            process.stdin.write(
+                np.float64([*options.rules[dtype.itemsize], dtype.itemsize, limit]).tobytes()
+            )
             for column in columns:
                 column = np.zeros(0) if column is None else column
                 process.stdin.write(np.int64(column.size).tobytes() + column.tobytes())
             process.stdin.flush()
-            parts = [(1, np.dtype(np.int64)), (size, np.dtype(np.int64)), (size, dtype), (size, dtype)]
-            (count,), *results = (np.frombuffer(process.stdout.read(n * t.itemsize), t) for n, t in parts)
+            parts = [
+                (1, np.dtype(np.int64)),
+                (size, np.dtype(np.int64)),
+                (size, dtype),
+                (size, dtype),
+            ]
+            (count,), *results = (
+                np.frombuffer(process.stdout.read(n * t.itemsize), t) for n, t in parts
+            )
             assert count >= 0
             return [result[:count] for result in results]
 
@@ -53,5 +64,7 @@ def test_crowd_attributes(engine, dtype):
         if problem.options["box_format"] == "xyxy":
             columns, options = problem.prepared()
             _, *found = engine(columns._replace(scores=None), options)
-            expected = attributes_by_brute_force(columns.boxes, problem.options["iou_threshold"], columns.classes)
+            expected = attributes_by_brute_force(
+                columns.boxes, problem.options["iou_threshold"], columns.classes
+            )
             assert_array_equal(found, expected[:2])

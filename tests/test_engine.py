@@ -5,7 +5,16 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
-from problems import DTYPES, GATES, LAYOUTS, SIZES, assert_right, attributes_by_brute_force, make_problem, random_problem
+from problems import (
+    DTYPES,
+    GATES,
+    LAYOUTS,
+    SIZES,
+    assert_right,
+    attributes_by_brute_force,
+    make_problem,
+    random_problem,
+)
 
 import crowdnms
 from crowdnms._methods import METHODS
@@ -57,7 +66,9 @@ def test_pruning_misses_no_hit_exactly_on_the_gate(dtype, offset):
     for _ in range(150):
         width, shift, other = random.uniform(1, 50), random.uniform(0, 1), random.choice([0, 1])
         first = np.array([0, 0, width, 7]) + offset
-        boxes = np.repeat([first, first + np.array([shift * width, 0, other * shift * width, 0])], 16, 0)
+        boxes = np.repeat(
+            [first, first + np.array([shift * width, 0, other * shift * width, 0])], 16, 0
+        )
         boxes = boxes.astype(dtype)
         gate = float(crowdnms.crowd_attributes(boxes[[0, 16]])[0][0])
         kept = crowdnms.greedy_nms(boxes, np.ones(32, dtype), gate).indices
@@ -85,12 +96,18 @@ def test_crowd_attributes(dtype, layout, size, gate, labels, seed):
 def test_a_weight_fades_to_zero_and_stays_there(dtype):
     boxes, scores = np.array([[0, 0, 4, 4]] * 2, dtype), np.ones(2, dtype)
     for exponent in (1, 80, 100, 110, 700, 740, 750, 755, 1e4, 1e30):
-        kept = crowdnms.soft_nms(boxes, scores, decay="gaussian", sigma=1 / exponent, score_threshold=0)
+        kept = crowdnms.soft_nms(
+            boxes, scores, decay="gaussian", sigma=1 / exponent, score_threshold=0
+        )
         expected = np.exp(-np.array([0, exponent], dtype))
-        assert_allclose(kept.scores, expected[expected > 0], rtol=1e-4, atol=np.finfo(dtype).smallest_subnormal)
+        assert_allclose(
+            kept.scores, expected[expected > 0], rtol=1e-4, atol=np.finfo(dtype).smallest_subnormal
+        )
 
 
 def test_a_subnormal_density_is_raised_to_its_power(dtype):
     density = 9 * np.finfo(dtype).smallest_subnormal
-    kept = crowdnms.ma_nms(np.array([[0, 0, 4, 4]] * 2, dtype), np.ones(2, dtype), density, 0, 0, c1=0.001)
+    kept = crowdnms.ma_nms(
+        np.array([[0, 0, 4, 4]] * 2, dtype), np.ones(2, dtype), density, 0, 0, c1=0.001
+    )
     assert_allclose(kept.scores, [1, float(density) ** 0.001], rtol=1e-4)

@@ -57,7 +57,9 @@ def test_random_problems_agree_with_the_reference(method, dtype):
 
 
 @each_method
-@pytest.mark.parametrize(("layout", "size"), [("crowd", 1150), ("crowd", 100_000), ("chain", 9000), ("pile", 9000)])
+@pytest.mark.parametrize(
+    ("layout", "size"), [("crowd", 1150), ("crowd", 100_000), ("chain", 9000), ("pile", 9000)]
+)
 def test_real_sizes_repeat_exactly(method, layout, size):
     problem = make_problem(method, np.float32, layout, size, 2)
     first = (ready := moved(problem)).run()
@@ -91,7 +93,10 @@ def test_offsets_beyond_32_bits(size):
 @each_regime
 def test_waits_streams_and_graph_capture(method, size):
     whole = make_problem(method, np.float32, "crowd", 4 * size, 2)
-    single, batch = moved(whole.take(slice(size))), moved(whole.take(np.arange(4 * size).reshape(4, -1)))
+    single, batch = (
+        moved(whole.take(slice(size))),
+        moved(whole.take(np.arange(4 * size).reshape(4, -1))),
+    )
     expected = batch.run()
     with counting_waits() as waits:
         single.run()
@@ -110,7 +115,9 @@ def test_waits_streams_and_graph_capture(method, size):
     for column in batch.columns:
         column.copy_(column.flip(0))
     graph.replay()
-    torch.testing.assert_close(tuple(captured), tuple(each.flip(0) for each in expected), rtol=0, atol=0)
+    torch.testing.assert_close(
+        tuple(captured), tuple(each.flip(0) for each in expected), rtol=0, atol=0
+    )
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

@@ -1,6 +1,5 @@
-"""The detector's targets on scenes worked by hand, and its geometry with an oracle for a network."""
+"""The detector's targets on scenes worked by hand, and its geometry with oracle heads."""
 
-import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from PIL import Image
@@ -66,7 +65,11 @@ def test_an_oracle_survives_decoding_resizing_and_flipping(tmp_path, monkeypatch
     picture = Image.new("RGB", SIZE)
     picture.paste("white", PEOPLE[0].int().tolist())
     picture.save(tmp_path / "a.png")
-    samples, model, flips = Samples(Labels("a", PEOPLE), [tmp_path / "a.png"], config), CrowdRCNN(config), set()
+    samples, model, flips = (
+        Samples(Labels("a", PEOPLE), [tmp_path / "a.png"], config),
+        CrowdRCNN(config),
+        set(),
+    )
     for number in range(6):
         image, (people, _) = samples[number]
         x1, y1, x2, y2 = people[0].round().int()
@@ -74,7 +77,9 @@ def test_an_oracle_survives_decoding_resizing_and_flipping(tmp_path, monkeypatch
         flips.add(is_flipped := bool(x1 > 100))
         proposals = people + torch.tensor([1.0, -3, 0.5, 2])
         outputs = {
-            model.box_head: torch.cat([torch.ones(4, 1), BOX_CODER.encode_single(people, proposals)], 1),
+            model.box_head: torch.cat(
+                [torch.ones(4, 1), BOX_CODER.encode_single(people, proposals)], 1
+            ),
             model.attribute_head: AttributeHead.targets(people, torch.arange(4)),
             model.nearby_head: NearbyHead.targets(people, proposals),
             model.rpn: ([proposals], {}),
@@ -112,7 +117,9 @@ def test_augmented_people_stay_on_their_pixels(tmp_path):
 def test_the_papers_schedules():
     rates = [learning_rate(PRESETS["crowdhuman"], step) for step in (399, 18_749, 18_750, 28_125)]
     assert_allclose(rates, [0.02, 0.04, 0.004, 0.0004])
-    assert_allclose([learning_rate(PRESETS["citypersons"], step) for step in (3719, 4650)], [0.02, 0.0002])
+    assert_allclose(
+        [learning_rate(PRESETS["citypersons"], step) for step in (3719, 4650)], [0.02, 0.0002]
+    )
 
 
 def test_what_stays_frozen():

@@ -54,7 +54,14 @@ def test_any_memory_layout_works_and_is_left_alone(method, convert):
 
 @pytest.mark.parametrize(
     ("boxes", "scores", "expected"),
-    [("f4", "f4", "f4"), ("f2", "f2", "f4"), ("f4", "f8", "f8"), ("f8", "f2", "f8"), ("u1", "f4", "f8"), ("f4", "i8", "f4")],
+    [
+        ("f4", "f4", "f4"),
+        ("f2", "f2", "f4"),
+        ("f4", "f8", "f8"),
+        ("f8", "f2", "f8"),
+        ("u1", "f4", "f8"),
+        ("f4", "i8", "f4"),
+    ],
 )
 def test_the_arithmetic_dtype(boxes, scores, expected):
     kept = crowdnms.ma_nms(BOXES.astype(boxes), np.array([3, 2, 1], scores), np.zeros(3), [0, 0, 0])
@@ -71,9 +78,13 @@ def test_lists_numbers_and_scalar_arrays():
 @pytest.mark.parametrize("backend", ["cpp", "reference"])
 def test_empty_input(backend):
     assert crowdnms.noh_nms([], [], [], [], classes=[], backend=backend).indices.shape == (0,)
-    batch = crowdnms.soft_nms(np.zeros((2, 0, 4)), np.zeros((2, 0)), max_detections=3, backend=backend)
+    batch = crowdnms.soft_nms(
+        np.zeros((2, 0, 4)), np.zeros((2, 0)), max_detections=3, backend=backend
+    )
     assert batch.indices.tolist() == [[-1] * 3] * 2
-    assert crowdnms.soft_nms(np.zeros((0, 5, 4)), np.zeros((0, 5)), backend=backend).scores.shape == (0, 5)
+    assert crowdnms.soft_nms(
+        np.zeros((0, 5, 4)), np.zeros((0, 5)), backend=backend
+    ).scores.shape == (0, 5)
 
 
 @pytest.mark.parametrize("backend", ["cpp", "reference"])
@@ -83,7 +94,12 @@ def test_empty_input(backend):
         ("greedy_nms", "boxes", [0, 0, np.nan, 1], "[0, 0, nan, 1]: values must be finite"),
         ("greedy_nms", "boxes", [-np.inf, 0, 1, 1], "[-inf, 0, 1, 1]: values must be finite"),
         ("greedy_nms", "boxes", [0, 5, 1, 4], "[0, 5, 1, 4]: x2 < x1 or y2 < y1. Is box_format="),
-        ("greedy_nms", "boxes", [0, 0, 2**64, 2**63], "[0, 0, 1.8446744e+19, 9.223372e+18]: its area"),
+        (
+            "greedy_nms",
+            "boxes",
+            [0, 0, 2**64, 2**63],
+            "[0, 0, 1.8446744e+19, 9.223372e+18]: its area",
+        ),
         ("greedy_nms", "scores", np.inf, "inf: values must be finite"),
         ("soft_nms", "scores", -0.5, "-0.5: rescoring needs scores of at least 0. Apply a sigmoid"),
         ("adaptive_nms", "density", 1.5, "1.5: a density is an IoU"),
@@ -161,7 +177,10 @@ def test_crowd_attributes_worked_by_hand():
     assert_allclose(density, [2 / 3, 2 / 3, 2 / 3, 20 / 480, 0])
     assert_array_equal(count, [2, 1, 1, 0, 0])
     half = np.log(0.5)
-    assert_allclose(nearby, [[0.2, 0, 0, 0], [-0.2, 0, 0, 0], [0.2, 0, 0, 0], [-0.65, -0.25, half, half], [0] * 4])
+    assert_allclose(
+        nearby,
+        [[0.2, 0, 0, 0], [-0.2, 0, 0, 0], [0.2, 0, 0, 0], [-0.65, -0.25, half, half], [0] * 4],
+    )
     with pytest.raises(ValueError, match=r"boxes\[3\] is"):
         crowdnms.crowd_attributes([*boxes[:3], [10, 0, 5, 5]])
 

@@ -45,7 +45,9 @@ def run(problem, **changes):
 @settings(max_examples=max(settings().max_examples // 25, 1))
 @given(seed=st.integers(0, 2**32))
 def test_agrees_with_the_reference(regime, method, dtype, seed):
-    problem = random_problem(method, dtype, seed + 1000 * list(REGIMES).index(regime), [8, 9, 17, 20])
+    problem = random_problem(
+        method, dtype, seed + 1000 * list(REGIMES).index(regime), [8, 9, 17, 20]
+    )
     assert_right(problem, run(problem))
 
 
@@ -73,9 +75,13 @@ def test_a_late_winner_spends_the_count_first(regime):
 
 @pytest.mark.parametrize("cap", [None, 0, 3, 30])
 def test_a_batch_is_padded_like_the_engines(regime, cap):
-    problem = make_problem("greedy", np.float32, "grid", 27, 5, (0, 1)).take(np.arange(27).reshape(3, 9))
+    problem = make_problem("greedy", np.float32, "grid", 27, 5, (0, 1)).take(
+        np.arange(27).reshape(3, 9)
+    )
     problem.columns[1][1] = -np.inf
-    for own, expected in zip(run(problem, max_detections=cap), problem.run(max_detections=cap), strict=True):
+    for own, expected in zip(
+        run(problem, max_detections=cap), problem.run(max_detections=cap), strict=True
+    ):
         assert_array_equal(own.cpu(), expected)
 
 
@@ -131,15 +137,21 @@ def test_crowd_attributes(tune_kernels, layout, dtype):
     from crowdnms.kernels import launch
 
     tune_kernels(**_TILED)
-    problem = make_problem("greedy", dtype, layout, 42, 1, (0, 1)).take(np.arange(42).reshape(2, 21))
+    problem = make_problem("greedy", dtype, layout, 42, 1, (0, 1)).take(
+        np.arange(42).reshape(2, 21)
+    )
     cast, options = problem.prepared()
     rule = options.rules[cast.boxes.itemsize]
     tensors = Columns(on_device(cast.boxes), None, classes=on_device(cast.classes))
     found = [each.cpu().numpy() for each in launch.describe(tensors, rule)]
     for image in range(2):
-        density, count, nearby = attributes_by_brute_force(cast.boxes[image], 0.5, cast.classes[image])
+        density, count, nearby = attributes_by_brute_force(
+            cast.boxes[image], 0.5, cast.classes[image]
+        )
         assert_array_equal(found[0][image], density)
         assert_array_equal(found[1][image], count)
-        assert_array_equal(crowdnms.encode_nearby(cast.boxes[image], cast.boxes[image][found[2][image]]), nearby)
+        assert_array_equal(
+            crowdnms.encode_nearby(cast.boxes[image], cast.boxes[image][found[2][image]]), nearby
+        )
     tensors.boxes[1, 20, 0] = np.nan
     assert launch.describe(tensors, rule) is None

@@ -4,7 +4,16 @@ import numpy as np
 import pytest
 from pytest import approx  # noqa: PT013
 
-from crowdnms.evaluation import Detections, Labels, Setting, compare, evaluate, read_detections, read_labels, tune
+from crowdnms.evaluation import (
+    Detections,
+    Labels,
+    Setting,
+    compare,
+    evaluate,
+    read_detections,
+    read_labels,
+    tune,
+)
 from crowdnms.evaluation.metrics import Evaluation
 from crowdnms.scenes import generate
 
@@ -14,14 +23,18 @@ def at(x, height=100, width=40):
 
 
 def crowdhuman(people, found, ignore=(), **options):
-    labels = Labels("a", [*people, *ignore], [0] * len(people) + [1] * len(ignore), sizes={"a": (1000, 500)})
+    labels = Labels(
+        "a", [*people, *ignore], [0] * len(people) + [1] * len(ignore), sizes={"a": (1000, 500)}
+    )
     return evaluate(labels, Detections("a", found, np.linspace(0.95, 0.55, len(found))), **options)
 
 
 def test_found_false_found_missed():
     result = crowdhuman([at(0), at(100), at(200)], [at(0), at(500), at(100)])
     # The curve is (1/3, 1), (1/3, 1/2), (2/3, 2/3). Every FPPI step lands on the false box.
-    assert result == approx({"ap": 100 * 7 / 36, "recall": 200 / 3, "mr": 200 / 3, "ji": 50}, abs=1e-3)
+    assert result == approx(
+        {"ap": 100 * 7 / 36, "recall": 200 / 3, "mr": 200 / 3, "ji": 50}, abs=1e-3
+    )
 
 
 def test_an_ignore_region_drops_only_unmatched_boxes():
@@ -57,7 +70,9 @@ def test_citypersons_subsets_include_both_ends():
     labels = Labels(1, people, visibility=[0.65, 0.9, 1, 0.2, 1], protocol="citypersons")
     # The 15-pixel box is too small for any subset, so it is no false positive.
     result = evaluate(labels, Detections(1, [at(600, 15), at(0, 50)], [0.9, 0.8]))
-    assert result == approx({"reasonable": 200 / 3, "bare": 100, "partial": 50, "heavy": 50, "small": 50, "all": 80})
+    assert result == approx(
+        {"reasonable": 200 / 3, "bare": 100, "partial": 50, "heavy": 50, "small": 50, "all": 80}
+    )
 
 
 def test_citypersons_misses_everyone_before_the_first_point():
@@ -70,7 +85,9 @@ def test_citypersons_misses_everyone_before_the_first_point():
 def test_images_without_labels_or_detections():
     labels = Labels([1, 2], [at(0), at(0)], images=[1, 2, 3])
     found = Detections([1, 3], [at(0), at(0)], [0.9, 0.85], sizes={1: (99, 200), 3: (99, 200)})
-    assert evaluate(labels, found) == approx({"ap": 0, "recall": 50, "mr": 50, "ji": 100 / 3}, abs=1e-3)
+    assert evaluate(labels, found) == approx(
+        {"ap": 0, "recall": 50, "mr": 50, "ji": 100 / 3}, abs=1e-3
+    )
     assert evaluate(labels, Detections([], [], [])) == {"ap": 0, "recall": 0, "mr": 100, "ji": 0}
 
 
@@ -100,9 +117,17 @@ def test_tuning_sees_only_the_first_images():
 @pytest.mark.parametrize(
     ("labels", "detections", "expected"),
     [
-        ("mot20-01/all.odgt", "mot20-01/greedy-detections.jsonl", [77.9122, 81.0366, 51.2740, 66.6870]),
+        (
+            "mot20-01/all.odgt",
+            "mot20-01/greedy-detections.jsonl",
+            [77.9122, 81.0366, 51.2740, 66.6870],
+        ),
         *[
-            (f"citypersons/{name}", "citypersons/mgan-detections.json", [11.4089, 6.2704, 11.9391, 51.5626, 15.5828, 41.7703])
+            (
+                f"citypersons/{name}",
+                "citypersons/mgan-detections.json",
+                [11.4089, 6.2704, 11.9391, 51.5626, 15.5828, 41.7703],
+            )
             for name in ("anno_val.mat", "val_gt.json")
         ],
     ],
@@ -123,7 +148,10 @@ def test_the_method_table(real_data):
         (Setting("ma"), [81.88, 87.08, 51.24, 68.46]),
         (Setting("ma", count_shift=-0.5), [83.85, 88.51, 51.16, 69.82]),
     ]
-    labels, candidates = read_labels(real_data / "mot20-01/all.odgt"), read_detections(real_data / "mot20-01/candidates.npz")
+    labels, candidates = (
+        read_labels(real_data / "mot20-01/all.odgt"),
+        read_detections(real_data / "mot20-01/candidates.npz"),
+    )
     for setting, expected in table:
         metrics = compare(labels, candidates, {"it": setting})["it"].metrics
         assert list(metrics.values()) == approx(expected, abs=0.02), setting

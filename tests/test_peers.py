@@ -16,7 +16,9 @@ def test_the_drop_ins_equal_torchvision_class_by_class(dtype, layout, threshold)
     problem = make_problem("greedy", dtype, layout, 400, 3, (0, 1, 7))
     boxes, scores, labels = map(torch.from_numpy, (*problem.columns, problem.options["classes"]))
     boxes[::13] = boxes[::13, [2, 3, 0, 1]]
-    assert_array_equal(crowdnms.nms(boxes, scores, threshold), torchvision.ops.nms(boxes, scores, threshold))
+    assert_array_equal(
+        crowdnms.nms(boxes, scores, threshold), torchvision.ops.nms(boxes, scores, threshold)
+    )
     kept = crowdnms.batched_nms(boxes, scores, labels, threshold)
     assert (scores[kept].diff() <= 0).all()
     for label in (0, 1, 7):

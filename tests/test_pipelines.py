@@ -31,8 +31,17 @@ def split(raw):
 @pytest.mark.parametrize("path", ["arrays", "tensors", "triton"])
 def test_postprocess_equals_its_steps(path, multi_label, class_agnostic):
     raw, density = yolo_output(), np.linspace(0, 0.9, 150, dtype=np.float32)
-    options = {"score_threshold": 0.25, "box_format": "cxcywh", "max_detections": 6 if path == "triton" else 70}
-    own = options | {"multi_label": multi_label, "class_agnostic": class_agnostic, "method": "ma", "count": 0}
+    options = {
+        "score_threshold": 0.25,
+        "box_format": "cxcywh",
+        "max_detections": 6 if path == "triton" else 70,
+    }
+    own = options | {
+        "multi_label": multi_label,
+        "class_agnostic": class_agnostic,
+        "method": "ma",
+        "count": 0,
+    }
     given = raw
     if path != "arrays":
         torch = pytest.importorskip("torch")
@@ -44,10 +53,14 @@ def test_postprocess_equals_its_steps(path, multi_label, class_agnostic):
     for image, (boxes, scores) in enumerate(zip(*split(raw), strict=True)):
         anchors, labels = np.nonzero((scores == scores.max(1, keepdims=True)) | multi_label)
         columns = boxes[anchors], scores[anchors, labels], density[anchors], 0
-        kept, new_scores = crowdnms.ma_nms(*columns, classes=None if class_agnostic else labels, **options)
+        kept, new_scores = crowdnms.ma_nms(
+            *columns, classes=None if class_agnostic else labels, **options
+        )
         expected = to_xyxy(columns[0][kept], "cxcywh"), new_scores, labels[kept], anchors[kept]
         single = crowdnms.postprocess(*split(given[image]), density=density, **own)
-        for padded, alone, wanted, filler in zip(batch, single, expected, (0, 0, -1, -1), strict=True):
+        for padded, alone, wanted, filler in zip(
+            batch, single, expected, (0, 0, -1, -1), strict=True
+        ):
             assert_allclose(np.reshape(alone.tolist(), wanted.shape), wanted, rtol=1e-5)
             assert padded[image][batch.valid[image]].tolist() == alone.tolist()
             assert (padded[image][len(kept) :] == filler).all()
@@ -70,16 +83,25 @@ def test_greedy_gives_ultralytics_detections(multi_label):
     os.environ["YOLO_OFFLINE"] = "true"
     theirs, torch = pytest.importorskip("ultralytics.utils.nms"), pytest.importorskip("torch")
     raw = torch.from_numpy(yolo_output())
-    ours = crowdnms.postprocess(*split(raw), box_format="cxcywh", iou_threshold=0.45, multi_label=multi_label)
+    ours = crowdnms.postprocess(
+        *split(raw), box_format="cxcywh", iou_threshold=0.45, multi_label=multi_label
+    )
     rows = torch.cat([ours.boxes, ours.scores[..., None], ours.labels[..., None]], dim=2)
-    expected = theirs.non_max_suppression(raw.clone(), 0.25, 0.45, multi_label=multi_label, max_time_img=99)
+    expected = theirs.non_max_suppression(
+        raw.clone(), 0.25, 0.45, multi_label=multi_label, max_time_img=99
+    )
     assert len(expected[0]) > 20
-    torch.testing.assert_close([own[valid] for own, valid in zip(rows, ours.valid, strict=True)], expected)
+    torch.testing.assert_close(
+        [own[valid] for own, valid in zip(rows, ours.valid, strict=True)], expected
+    )
 
 
 @pytest.mark.parametrize("name", ["FasterRCNN", "RetinaNet", "FCOS"])
 def test_torchvision_detectors(name):
-    torch, detection = pytest.importorskip("torch"), pytest.importorskip("torchvision.models.detection")
+    torch, detection = (
+        pytest.importorskip("torch"),
+        pytest.importorskip("torchvision.models.detection"),
+    )
     torch.manual_seed(0)
     backbone = torch.nn.Conv2d(3, 32, 8, stride=8)
     backbone.out_channels = 32
@@ -93,7 +115,9 @@ def test_torchvision_detectors(name):
     images = [torch.rand(3, 96, 96), torch.rand(3, 64, 96)]
     original = model(images)
     assert len(original[0]["boxes"]) > 5
-    torch.testing.assert_close(swap_torchvision_nms(copy.deepcopy(model), "greedy")(images), original)
+    torch.testing.assert_close(
+        swap_torchvision_nms(copy.deepcopy(model), "greedy")(images), original
+    )
 
     # With its NMS turned off, the model shows the candidates that ours must have seen.
     plain = copy.deepcopy(model)
@@ -102,9 +126,16 @@ def test_torchvision_detectors(name):
     owner.nms_thresh, owner.detections_per_img = 1.0, 10**6
     raw = plain(images)[0]
     kept = crowdnms.soft_nms(
-        raw["boxes"], raw["scores"], threshold, classes=raw["labels"], score_threshold=1e-4, max_detections=cap
+        raw["boxes"],
+        raw["scores"],
+        threshold,
+        classes=raw["labels"],
+        score_threshold=1e-4,
+        max_detections=cap,
     )
-    soft = copy.deepcopy(swap_torchvision_nms(copy.deepcopy(model), score_threshold=1e-4, max_detections=cap))(images)[0]
+    soft = copy.deepcopy(
+        swap_torchvision_nms(copy.deepcopy(model), score_threshold=1e-4, max_detections=cap)
+    )(images)[0]
     assert (kept.scores < raw["scores"][kept.indices]).any()
     assert_array_equal(soft["scores"].detach(), kept.scores)
     torch.testing.assert_close(model(images), original)

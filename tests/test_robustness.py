@@ -30,8 +30,9 @@ def batch():
 
 
 def run_script(code):
-    prelude = "import os, re, resource, signal, threading, time, numpy as np, crowdnms\n"
-    prelude += "def memory(field): return 1024 * int(re.findall(field + r':\\s*(\\d+)', open('/proc/self/status').read())[0])\n"
+    prelude = "import os, resource, signal, threading, time, numpy as np, crowdnms\n"
+    prelude += "page = resource.getpagesize()\n"
+    prelude += "def mapped(): return int(open('/proc/self/statm').read().split()[0]) * page\n"
     command = [sys.executable, "-c", prelude + textwrap.dedent(code)]
     return subprocess.check_output(command, text=True, timeout=120).strip()
 
@@ -61,7 +62,11 @@ def test_forked_data_loader_workers_after_threads(batch):
     torch = pytest.importorskip("torch")
     expected = batch.run()
     loader = torch.utils.data.DataLoader(
-        range(4), collate_fn=lambda _: batch.run(), num_workers=2, multiprocessing_context="fork", timeout=60
+        range(4),
+        collate_fn=lambda _: batch.run(),
+        num_workers=2,
+        multiprocessing_context="fork",
+        timeout=60,
     )
     assert_equal(list(loader), [expected] * 4)
 
@@ -69,9 +74,16 @@ def test_forked_data_loader_workers_after_threads(batch):
 @pytest.mark.parametrize("method", METHODS)
 def test_the_extension_survives_any_bits(instruction_set, method):
     random = np.random.default_rng(0)
-    cast, options = make_problem(method, np.float32, "crowd", 600, 1, (0,), check_values=False).prepared()
+    cast, options = make_problem(
+        method, np.float32, "crowd", 600, 1, (0,), check_values=False
+    ).prepared()
     for _ in range(30):
-        noise = [c if c is None else random.integers(256, size=c.nbytes, dtype="u1").view(c.dtype).reshape(c.shape) for c in cast]
+        noise = [
+            c
+            if c is None
+            else random.integers(256, size=c.nbytes, dtype="u1").view(c.dtype).reshape(c.shape)
+            for c in cast
+        ]
         noise[0].sort(axis=1)
         indices, _ = _core.suppress(options.plan, *noise[:4], random.choice([0, 1]) * noise[4])
         assert len(set(indices) & set(range(600))) == len(indices)
@@ -126,7 +138,7 @@ def test_ctrl_c_stops_a_quadratic_job(call):
 def test_running_out_of_memory_raises_memory_error(shape):
     script = f"""
         boxes, scores = np.zeros({(*shape, 4)}), np.ones({shape})
-        resource.setrlimit(resource.RLIMIT_AS, (memory("VmSize") + (100 << 20), -1))
+        resource.setrlimit(resource.RLIMIT_AS, (mapped() + (100 << 20), -1))
         try:
             crowdnms.greedy_nms(boxes, scores, max_detections=5)
         except MemoryError:

@@ -66,7 +66,9 @@ def test_the_boxes_decide_the_kind_of_result():
     boxes, scores = tensors("cpu", "greedy")
     assert isinstance(crowdnms.greedy_nms(boxes, scores.tolist()).indices, torch.Tensor)
     assert isinstance(crowdnms.greedy_nms(boxes.numpy(), scores).indices, np.ndarray)
-    for own, expected in zip(crowdnms.crowd_attributes(boxes), crowdnms.crowd_attributes(boxes.numpy()), strict=True):
+    for own, expected in zip(
+        crowdnms.crowd_attributes(boxes), crowdnms.crowd_attributes(boxes.numpy()), strict=True
+    ):
         torch.testing.assert_close(own, torch.from_numpy(expected))
     with pytest.raises(ValueError, match="scores is on meta, but boxes is on cpu"):
         crowdnms.greedy_nms(boxes, scores.to("meta"))
@@ -105,7 +107,9 @@ def test_opcheck(device, name, shape):
     columns = [c[: np.prod(shape)].reshape(*shape, *c.shape[1:]) for c in tensors(device)]
     columns[1].requires_grad_()
     options = "ma", 0.5, 0.001, None, "xyxy", None, name == "suppress", "hard", [4.0, 3.0, 4.5, 1.0]
-    report = torch.library.opcheck(getattr(torch.ops.crowdnms, name).default, (*columns, None, *options))
+    report = torch.library.opcheck(
+        getattr(torch.ops.crowdnms, name).default, (*columns, None, *options)
+    )
     assert set(report.values()) == {"SUCCESS"}
 
 
@@ -123,14 +127,18 @@ def test_compile_and_export(device, module):
     assert_same_as_eager(module, torch.compile(module, fullgraph=True, backend=backend), device)
     rows = {0: torch.export.Dim.DYNAMIC}
     for strict in (False, True):
-        program = torch.export.export(module, tuple(tensors(device)), dynamic_shapes=[rows] * 4, strict=strict)
+        program = torch.export.export(
+            module, tuple(tensors(device)), dynamic_shapes=[rows] * 4, strict=strict
+        )
         assert_same_as_eager(module, program.module(), device)
 
 
 @pytest.mark.parametrize("method", [*METHODS, "drop-in"])
 def test_every_method_compiles_under_autocast_and_inference_mode(device, method):
     columns = tensors(device, "greedy" if method == "drop-in" else method)
-    function = METHODS[method].function if method in METHODS else lambda b, s: crowdnms.nms(b, s, 0.5)
+    function = (
+        METHODS[method].function if method in METHODS else lambda b, s: crowdnms.nms(b, s, 0.5)
+    )
     expected = function(*columns)
     compiled = torch.compile(function, fullgraph=True, dynamic=True, backend="aot_eager")
     with torch.inference_mode(), torch.autocast(device, torch.bfloat16):
@@ -142,11 +150,14 @@ def test_every_method_compiles_under_autocast_and_inference_mode(device, method)
 
 
 def test_a_cold_compile_and_a_saved_export_in_fresh_processes(tmp_path):
-    torch.export.save(torch.export.export(FilterThenNms(), tuple(tensors("cpu"))), tmp_path / "nms.pt2")
+    torch.export.save(
+        torch.export.export(FilterThenNms(), tuple(tensors("cpu"))), tmp_path / "nms.pt2"
+    )
     torch.save(tensors("cpu"), tmp_path / "input.pt")
     for code in (
         "import crowdnms.ops; f = torch.export.load('nms.pt2').module()",
-        "import crowdnms; f = torch.compile(lambda b, s, d, c: crowdnms.ma_nms(b, s.where(s > .5, 0), d, 0), fullgraph=True, backend='eager')",
+        "import crowdnms; f = torch.compile(lambda b, s, d, c: "
+        "crowdnms.ma_nms(b, s.where(s > .5, 0), d, 0), fullgraph=True, backend='eager')",
     ):
         script = f"import torch; {code}; print(f(*torch.load('input.pt')).indices.tolist())"
         printed = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True)

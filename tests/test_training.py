@@ -68,7 +68,10 @@ def test_the_detector_and_both_heads_learn(run):
     assert compare(labels, candidates)["ma"].metrics["ap"] > greedy["ap"]
 
     sure = candidates.take(candidates.scores > 0.5)
-    truths = [label_attributes(sure.boxes[rows], labels.in_image(n)[0]) for n, rows in enumerate(sure.rows_by_image())]
+    truths = [
+        label_attributes(sure.boxes[rows], labels.in_image(n)[0])
+        for n, rows in enumerate(sure.rows_by_image())
+    ]
     truth = {name: np.concatenate([each[name] for each in truths]) for name in truths[0]}
     for name in ("density", "count", "overlap"):
         assert np.corrcoef(getattr(sure, name), truth[name])[0, 1] > 0.3, name
@@ -78,7 +81,9 @@ def test_the_detector_and_both_heads_learn(run):
 
 def test_a_killed_run_resumes_to_the_same_weights(run):
     command = f"{TRAIN} --steps 24 --checkpoint-every 4 --out"
-    with subprocess.Popen([sys.executable, "-m", "crowdnms", *command.split(), "killed"]) as process:
+    with subprocess.Popen(
+        [sys.executable, "-m", "crowdnms", *command.split(), "killed"]
+    ) as process:
         path = Path("killed/log.jsonl")
         while process.poll() is None and not (path.exists() and path.read_text().count("\n") > 5):
             time.sleep(0.01)
@@ -98,14 +103,21 @@ def test_accumulation_and_two_processes_give_the_batchs_gradient(run):
     records = [json.loads(line) for line in Path("set/train.odgt").read_text().splitlines()[:4]]
     Path("sparse.odgt").write_text(lines(records[0], *(r | {"gtboxes": []} for r in records[1:])))
     # With room for every anchor and proposal, sampling leaves nothing to chance.
-    settings = "images_per_pass=1 sampled_anchors=99999 sampled_proposals=9999 optimizer=sgd warmup_steps=0"
+    settings = "images_per_pass=1 sampled_anchors=99999 sampled_proposals=9999"
+    settings += " optimizer=sgd warmup_steps=0"
     command = "train sparse.odgt set --preset tiny --device cpu --steps 4"
     command += "".join(f" --set {each}" for each in settings.split())
     run(f"{command} --out one")
-    launcher = "-m torch.distributed.run --nproc-per-node 2 --standalone --local-addr 127.0.0.1 -m crowdnms"
-    subprocess.run([sys.executable, *f"{launcher} {command} --out two".split()], check=True, timeout=200)
+    launcher = "-m torch.distributed.run --nproc-per-node 2 --standalone --local-addr 127.0.0.1"
+    subprocess.run(
+        [sys.executable, *f"{launcher} -m crowdnms {command} --out two".split()],
+        check=True,
+        timeout=200,
+    )
     assert {step["box"] > 0 for step in log("two")} == {False, True}
-    assert [step["loss"] for step in log("two")] == pytest.approx([step["loss"] for step in log("one")], rel=1e-3)
+    assert [step["loss"] for step in log("two")] == pytest.approx(
+        [step["loss"] for step in log("one")], rel=1e-3
+    )
     torch.testing.assert_close(weights("two"), weights("one"), rtol=0, atol=2e-5)
 
 
@@ -118,10 +130,14 @@ def test_a_diverging_run_keeps_its_last_good_checkpoint(run):
 def test_faults_are_reported_before_training_starts(run):
     Path("few").mkdir()
     shutil.copy("set/Images/00000.png", "few")
-    assert "few lacks 119 of the labelled images, such as '00001'" in run("train set/train.odgt few --preset tiny --out run", 1)
+    assert "few lacks 119 of the labelled images, such as '00001'" in run(
+        "train set/train.odgt few --preset tiny --out run", 1
+    )
     assert "there is no setting 'lr'" in run(f"{TRAIN} --out run --set lr=1", 1)
     assert "batch_size" in run(f"{TRAIN} --out run --batch-size 0", 1)
-    assert "cannot load resnet10t from absent.pt" in run(f"{TRAIN} --out run --backbone-weights absent.pt", 1)
+    assert "cannot load resnet10t from absent.pt" in run(
+        f"{TRAIN} --out run --backbone-weights absent.pt", 1
+    )
     assert not Path("run").exists()
 
 
@@ -177,7 +193,9 @@ def test_bad_checkpoints(run):
     assert not Path("sprung").exists()
     torch.save({"format_version": 2, "config": {}, "model": {}}, "new.pt")
     assert "upgrade crowdnms" in run("predict new.pt set", 1)
-    torch.save({"format_version": 1, "config": {"backbone": "hf-hub:a/resnet18"}, "model": {}}, "hub.pt")
+    torch.save(
+        {"format_version": 1, "config": {"backbone": "hf-hub:a/resnet18"}, "model": {}}, "hub.pt"
+    )
     assert "timm has no backbone" in run("predict hub.pt set", 1)
 
 

@@ -12,7 +12,9 @@ _EXTRAS |= dict.fromkeys(("timm", "torch", "torchvision"), "detector")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="crowdnms", description="Non-maximum suppression for crowds.")
+    parser = argparse.ArgumentParser(
+        prog="crowdnms", description="Non-maximum suppression for crowds."
+    )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, dest="command")
     for module in (demo, scoring, detecting):

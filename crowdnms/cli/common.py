@@ -6,7 +6,9 @@ from pathlib import Path
 from typing import Any
 
 
-def add_command(commands: Any, run: Callable[[argparse.Namespace], None]) -> argparse.ArgumentParser:
+def add_command(
+    commands: Any, run: Callable[[argparse.Namespace], None]
+) -> argparse.ArgumentParser:
     """A subcommand with the name and docstring of `run`."""
     parser = commands.add_parser(run.__name__, help=run.__doc__, description=run.__doc__)
     parser.set_defaults(run=run)
@@ -34,5 +36,6 @@ def format_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     lines = [header, *rows]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join(
-        "  ".join([line[0].ljust(widths[0]), *map(str.rjust, line[1:], widths[1:])]) for line in lines
+        "  ".join([line[0].ljust(widths[0]), *map(str.rjust, line[1:], widths[1:])])
+        for line in lines
     )

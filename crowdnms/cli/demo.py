@@ -39,15 +39,23 @@ def demo(arguments: argparse.Namespace) -> None:
         runs = [suppress_all(candidates, setting, None) for _ in range(21)]
         matching = matchings[method.title] = Evaluation(labels, runs[0][0], None, True).matching
         counts = (matching.status == FOUND).sum(), (matching.status == FALSE).sum()
-        rows.append([method.title, *map(str, counts), f"{np.median([r[1] for r in runs]) * 1e6:.0f}"])
+        rows.append(
+            [method.title, *map(str, counts), f"{np.median([r[1] for r in runs]) * 1e6:.0f}"]
+        )
 
     title = (
         f"Simulated scene and attributes: {len(labels)} people, {len(candidates):,} candidates, "
         f"confidence {arguments.confidence}"
     )
-    print(title, format_table(["method", "people found", "false boxes", "time (µs)"], rows), sep="\n\n")
+    print(
+        title,
+        format_table(["method", "people found", "false boxes", "time (µs)"], rows),
+        sep="\n\n",
+    )
     if importlib.util.find_spec("matplotlib") is None:
-        print('\nThe picture needs matplotlib; in the crowdnms folder run: pip install -e ".[eval]"')
+        print(
+            '\nThe picture needs matplotlib; in the crowdnms folder run: pip install -e ".[eval]"'
+        )
         return
     from ..evaluation.pictures import draw_side_by_side
 

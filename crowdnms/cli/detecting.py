@@ -6,7 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from .._methods import METHODS
-from ..evaluation import Detections, Setting, read_labels, suppress_all, write_candidates, write_results
+from ..evaluation import (
+    Detections,
+    Setting,
+    read_labels,
+    suppress_all,
+    write_candidates,
+    write_results,
+)
 from .common import add_command, natural, refuse_overwrite
 
 
@@ -17,13 +24,22 @@ def add_commands(commands: Any) -> None:
     add("images", type=Path, metavar="IMAGES", help="a folder, searched at any depth")
     add("--preset", choices=("slim", "crowdhuman", "citypersons", "tiny"))
     add("--out", type=Path, required=True, metavar="FOLDER")
-    add("--val", type=Path, metavar="LABELS", help="held-out labels, whose images are in IMAGES too")
+    add(
+        "--val", type=Path, metavar="LABELS", help="held-out labels, whose images are in IMAGES too"
+    )
     add("--val-every", type=natural, metavar="STEPS", help="by default only at the end")
     add("--resume", action="store_true", help="go on from the checkpoint in FOLDER")
     add("--steps", type=natural)
     add("--batch-size", type=natural, help="images per step, over all processes")
     add("--seed", type=natural)
-    add("--set", type=_setting, action="append", default=[], metavar="NAME=VALUE", help="any other setting")
+    add(
+        "--set",
+        type=_setting,
+        action="append",
+        default=[],
+        metavar="NAME=VALUE",
+        help="any other setting",
+    )
     add("--backbone-weights", type=Path, metavar="FILE", help="instead of a download from the hub")
     add("--checkpoint-every", type=natural, metavar="STEPS", help="by default every two minutes")
     add("--workers", type=natural, help="processes that load images: 4 on a GPU, else 0")
@@ -61,7 +77,9 @@ def train(arguments: argparse.Namespace) -> None:
     if arguments.resume:
         config, _ = read_checkpoint(arguments.out / "checkpoint.pt")
         if arguments.preset not in (None, config.preset):
-            raise ValueError(f"{arguments.out} has preset {config.preset!r}, not {arguments.preset!r}")
+            raise ValueError(
+                f"{arguments.out} has preset {config.preset!r}, not {arguments.preset!r}"
+            )
     elif arguments.preset:
         config = detector.PRESETS[arguments.preset]
     else:
@@ -116,7 +134,12 @@ def predict(arguments: argparse.Namespace) -> None:
         drawings = {image: arguments.draw / path.relative_to(root) for image, path in paths.items()}
     refuse_overwrite(
         [arguments.out, arguments.candidates, *drawings.values()],
-        [arguments.checkpoint, arguments.checkpoint / "checkpoint.pt", arguments.only, *paths.values()],
+        [
+            arguments.checkpoint,
+            arguments.checkpoint / "checkpoint.pt",
+            arguments.only,
+            *paths.values(),
+        ],
     )
 
     candidates = load(arguments.checkpoint, arguments.device).candidates_of_files(paths, True)

@@ -55,7 +55,9 @@ def _read(arguments: argparse.Namespace) -> tuple[Labels, Detections]:
     category = labels.category
     if category is None and arguments.category is not None:
         if not arguments.category.isdecimal():
-            raise ValueError(f"{arguments.labels} names no categories; give --category a numeric id")
+            raise ValueError(
+                f"{arguments.labels} names no categories; give --category a numeric id"
+            )
         category = int(arguments.category)
     detections = evaluation.read_detections(arguments.detections, category)
     with naming(arguments.detections):
@@ -65,7 +67,9 @@ def _read(arguments: argparse.Namespace) -> tuple[Labels, Detections]:
 
         known = labels.sizes | detections.sizes
         ids = [labels.ids[at] for at in np.unique(detections.image) if labels.ids[at] not in known]
-        labels.sizes |= zip(ids, map(image_size, find_images(arguments.images, labels, ids)), strict=True)
+        labels.sizes |= zip(
+            ids, map(image_size, find_images(arguments.images, labels, ids)), strict=True
+        )
     return labels, detections
 
 
@@ -81,12 +85,17 @@ def evaluate(arguments: argparse.Namespace) -> None:
     """Score final detections by the CrowdHuman or the CityPersons protocol."""
     labels, detections = _read(arguments)
     with naming(arguments.labels):
-        metrics = evaluation.evaluate(labels, detections, arguments.protocol, clip=not arguments.no_clip)
+        metrics = evaluation.evaluate(
+            labels, detections, arguments.protocol, clip=not arguments.no_clip
+        )
     if arguments.json:
         print(json.dumps(_json_ready(metrics)))
         return
     empty = len(labels.ids) - len(np.unique(detections.image))
-    print(f"{len(labels.ids):,} images ({empty:,} with no detections), {len(detections):,} detections\n")
+    print(
+        f"{len(labels.ids):,} images ({empty:,} with no detections), "
+        f"{len(detections):,} detections\n"
+    )
     header = ["metric", "%"] if "ap" in metrics else ["subset", "MR⁻² %"]
     print(format_table(header, ([_HEADINGS.get(k, k), _cell(v)] for k, v in metrics.items())))
 
@@ -107,7 +116,9 @@ def compare(arguments: argparse.Namespace) -> None:
     with naming(arguments.labels):
         if arguments.tune:
             goal = {"metric": arguments.metric, "fraction": arguments.tune_fraction}
-            tuned = evaluation.tune(*reported, settings, arguments.protocol, progress=True, **goal, **options)
+            tuned = evaluation.tune(
+                labels, candidates, settings, arguments.protocol, progress=True, **goal, **options
+            )
             split, end = tuning_split(labels, arguments.tune_fraction), len(labels.ids)
             reported = labels.part(split, end), candidates.part(split, end)
             heading = f"Tuned on the first {split:,} images, reported on the other {end - split:,}"
@@ -122,9 +133,15 @@ def compare(arguments: argparse.Namespace) -> None:
     else:
         print(f"{heading}; at most {arguments.max_detections} detections each.\n")
         print(_comparison_table(defaults, tuned))
-    notes = [f"{name} needs {Setting(name).lacks(candidates)}." for name in METHODS if name not in settings]
+    notes = [
+        f"{name} needs {Setting(name).lacks(candidates)}."
+        for name in METHODS
+        if name not in settings
+    ]
     if "ma" in settings and settings["ma"].zero_attributes:
-        notes.append(f"ma ran with density=0, count=0; for more it needs {Setting('ma').lacks(candidates)}.")
+        notes.append(
+            f"ma ran with density=0, count=0; for more it needs {Setting('ma').lacks(candidates)}."
+        )
     notes += [_call_to_paste(each, candidates, arguments.metric) for each in tuned.values()]
     if notes:
         say("\n".join(["", *notes]))
@@ -149,7 +166,11 @@ def _comparison_table(defaults: dict[str, Outcome], tuned: dict[str, Outcome]) -
     rows = []
     for name, default in defaults.items():
         for title, each in [(name, default)] + ([(f"{name}, tuned", tuned[name])] if tuned else []):
-            figures = f"{each.seconds * 1e6:.0f}", f"{each.count_error:.2f}", f"{each.confidence:.3f}"
+            figures = (
+                f"{each.seconds * 1e6:.0f}",
+                f"{each.count_error:.2f}",
+                f"{each.confidence:.3f}",
+            )
             rows.append([title, *map(_cell, each.metrics.values()), *figures])
     metrics = [_HEADINGS.get(name, name) for name in default.metrics]
     return format_table(["method", *metrics, "NMS µs", "count error", "at confidence"], rows)
@@ -162,7 +183,11 @@ def _pictured_image(labels: Labels, image_id: str | None) -> int:
 
 
 def _draw_image(
-    arguments: argparse.Namespace, labels: Labels, candidates: Detections, outcomes: dict[str, Outcome], at: int
+    arguments: argparse.Namespace,
+    labels: Labels,
+    candidates: Detections,
+    outcomes: dict[str, Outcome],
+    at: int,
 ) -> None:
     from ..evaluation.images import find_images, open_image
     from ..evaluation.metrics import Evaluation
@@ -173,7 +198,9 @@ def _draw_image(
     for name, outcome in outcomes.items():
         kept, _ = evaluation.suppress_all(candidates, outcome.setting, arguments.max_detections)
         kept = kept.take(kept.scores > arguments.confidence)
-        matchings[name] = Evaluation(labels, kept, arguments.protocol, not arguments.no_clip).matching
+        matchings[name] = Evaluation(
+            labels, kept, arguments.protocol, not arguments.no_clip
+        ).matching
     if arguments.images:
         path = find_images(arguments.images, labels)[0]
         refuse_overwrite([arguments.picture], [path])

@@ -44,7 +44,9 @@ class Setting:
         if self.count_shift:
             attributes[1] += f" {'-' if self.count_shift < 0 else '+'} {abs(self.count_shift)}"
         options = [f"{name}={value!r}" for name, value in self.options.items()]
-        return f"crowdnms.{self.method}_nms({', '.join(['boxes', 'scores', *attributes, *options])})"
+        return (
+            f"crowdnms.{self.method}_nms({', '.join(['boxes', 'scores', *attributes, *options])})"
+        )
 
 
 # The rows of the MA-NMS paper's Table 3 between its baseline (greedy) and the full method (ma).

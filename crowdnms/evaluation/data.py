@@ -106,7 +106,7 @@ class Labels(_Table):
         image_id, boxes: [M] and [M, 4], one row per label.
         ignore: [M], true for an ignore region.
         visibility: [M], the visible share of each person. The CityPersons protocol needs it.
-        images: Every image's id in order, those without labels too. By default, those in `image_id`.
+        images: Every image's id in order, those without labels too. By default, as in `image_id`.
         sizes: (width, height) by image id.
         file_names: By image id, where the file's stem is not the id.
         protocol: What `evaluate` uses unless told otherwise.
@@ -163,13 +163,16 @@ def _positions(ids: Sequence[str], known: list[str], files: Mapping[str, str], w
         for image, position in exact.items():
             aliases[unpadded(image)].add(position)
             aliases[unpadded(PurePosixPath(files.get(image, image)).stem)].add(position)
-    positions = []
+    positions: list[int] = []
     for image in ids:
         found = {exact[image]} if image in exact else aliases[unpadded(image)]
         if len(found) != 1:
             problem = "could be several of" if found else "is not among"
             examples = ", ".join(map(repr, known[:3]))
-            raise ValueError(f"{what} is for image {image!r}, which {problem} the labelled images ({examples}, ...)")
+            raise ValueError(
+                f"{what} is for image {image!r}, which {problem} "
+                f"the labelled images ({examples}, ...)"
+            )
         positions.extend(found)
     return np.array(positions, np.int64)
 

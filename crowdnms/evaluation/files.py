@@ -105,7 +105,9 @@ def _mat_labels(path: PathLike) -> Labels:
 
     # In a process of its own, because a damaged file can crash SciPy's reader.
     with open(path, "rb") as file:
-        reader = subprocess.run([sys.executable, "-Pc", _MAT_TO_JSON], stdin=file, capture_output=True)
+        reader = subprocess.run(
+            [sys.executable, "-Pc", _MAT_TO_JSON], stdin=file, capture_output=True
+        )
     if reader.returncode:
         cause = reader.stderr.decode(errors="replace").strip().rpartition("\n")[2]
         raise ValueError(f"cannot be read as a MATLAB file, and may be cut off. {cause}")
@@ -142,7 +144,9 @@ def _candidates(path: PathLike) -> Detections:
             archive = np.lib.npyio.NpzFile(file, allow_pickle=False)
             columns = {name: np.asarray(archive[name]) for name in known if name in archive}
         except Exception as error:  # damaged archives raise a dozen unrelated types
-            raise ValueError(f"cannot be read as an .npz file of plain arrays, and may be cut off: {error}") from None
+            raise ValueError(
+                f"cannot be read as an .npz file of plain arrays, and may be cut off: {error}"
+            ) from None
     if missing := [name for name in required if name not in columns]:
         raise ValueError(f"has no array named {missing[0]!r}, only {archive.files}")
     sides = [columns.pop(name) for name in ("width", "height") if name in columns]

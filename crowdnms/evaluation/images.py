@@ -45,7 +45,9 @@ def find_images(source: PathLike, labels: Labels, ids: Sequence[str] | None = No
         missing += [] if found else [str(name)]
     if missing:
         examples = ", ".join(map(repr, missing[:5]))
-        raise ValueError(f"{source} lacks {len(missing)} of the labelled images, such as {examples}")
+        raise ValueError(
+            f"{source} lacks {len(missing)} of the labelled images, such as {examples}"
+        )
     return paths
 
 

@@ -104,7 +104,8 @@ def _decode(text: str, layout: Any, line: int | None = None) -> Any:
 
 
 def _decode_lines(text: str, layout: Any) -> list[Any]:
-    records, seen = [], {}
+    records = []
+    seen: dict[str, int] = {}
     for number, line in enumerate(text.split("\n"), 1):
         if line.strip():
             records.append(_decode(line, layout, number))
@@ -183,7 +184,9 @@ def coco_labels(text: str, wanted: str | int | None) -> Labels:
     return Labels(
         np.array([label.image_id for label in labels], object),
         _corners([label.bbox for label in labels]),
-        ignore=[bool(a.iscrowd or a.ignore) or a.category_id not in (category, None) for a in labels],
+        ignore=[
+            bool(a.iscrowd or a.ignore) or a.category_id not in (category, None) for a in labels
+        ],
         visibility=np.array([label.vis_ratio for label in labels], float),
         images=ids,
         sizes=_sizes(ids, file.images),

@@ -19,7 +19,9 @@ def _half_inside(rows: Detections | Labels, labels: Labels) -> tuple[Array, Arra
 
     An IoU or an IoA of 0.5 needs that. Both tables must be grouped by image.
     """
-    row_starts, label_starts = (starts_of(t.image, len(labels.ids)).tolist() for t in (rows, labels))
+    row_starts, label_starts = (
+        starts_of(t.image, len(labels.ids)).tolist() for t in (rows, labels)
+    )
     # Column by column, so that the per-image slices are contiguous.
     boxes, regions = np.asfortranarray(rows.boxes), np.asfortranarray(labels.boxes)
     needed = 0.49 * area(boxes)

@@ -86,7 +86,9 @@ class Evaluation:
         if self.protocol == "citypersons":
             return self._match_subset("reasonable")
         everything = np.ones(len(self.detections), bool)
-        return Matching(self.labels, self.detections, self._overlaps, self.labels.ignore, everything)
+        return Matching(
+            self.labels, self.detections, self._overlaps, self.labels.ignore, everything
+        )
 
     def _match_subset(self, name: str) -> Matching:
         labels, found = self.labels, self.detections
@@ -97,7 +99,9 @@ class Evaluation:
             )
         shortest, tallest, least_seen, most_seen = _SUBSETS[name]
         height = _heights(labels.boxes)
-        counts = (shortest <= height) & (height <= tallest) & (least_seen <= seen) & (seen <= most_seen)
+        counts = (
+            (shortest <= height) & (height <= tallest) & (least_seen <= seen) & (seen <= most_seen)
+        )
         rank = np.arange(len(found)) - starts_of(found.image, len(labels.ids))[found.image]
         height = _heights(found.boxes)
         entered = (rank < 1000) & (shortest / 1.25 <= height) & (height < tallest * 1.25)
@@ -135,7 +139,10 @@ class Evaluation:
         for threshold, (rows, people) in zip(
             thresholds, matching.assignments(thresholds), strict=True
         ):
-            counted_rows, counted_people = exposed_rows & (found.scores > threshold), exposed_people.copy()
+            counted_rows, counted_people = (
+                exposed_rows & (found.scores > threshold),
+                exposed_people.copy(),
+            )
             counted_rows[rows] = counted_people[people] = True
             pairs = matching.per_image(found.image[rows])
             both = matching.per_image(found.image[counted_rows])
@@ -151,10 +158,15 @@ class Evaluation:
         """
         matching = self.matching
         people = matching.per_image(self.labels.image[matching.is_person])
-        image, scores = self.detections.image[matching.ranked], self.detections.scores[matching.ranked]
+        image, scores = (
+            self.detections.image[matching.ranked],
+            self.detections.scores[matching.ranked],
+        )
         by_image = np.argsort(image, kind="stable")
         rank = np.empty_like(by_image)
-        rank[by_image] = np.arange(len(image)) - starts_of(image[by_image], len(people))[image[by_image]]
+        rank[by_image] = (
+            np.arange(len(image)) - starts_of(image[by_image], len(people))[image[by_image]]
+        )
         # Each detection brings its image's count one nearer the truth, or one further.
         errors = people.sum() + np.r_[0, np.cumsum(np.where(rank < people[image], -1, 1))]
         cuts = np.flatnonzero(np.r_[True, scores[1:] != scores[:-1], True][: len(errors)])

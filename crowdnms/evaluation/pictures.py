@@ -37,7 +37,9 @@ def draw_curves(path: PathLike, matchings: Mapping[str, Matching]) -> None:
         left.plot(recall, precision, label=name)
         right.plot(fppi, 1 - recall)
     left.set(xlabel="recall", ylabel="precision", xlim=(0, 1), ylim=(0, 1.02))
-    right.set(xlabel="false positives per image", ylabel="miss rate", xlim=(0.005, 50), ylim=(0.02, 1))
+    right.set(
+        xlabel="false positives per image", ylabel="miss rate", xlim=(0.005, 50), ylim=(0.02, 1)
+    )
     right.set(xscale="log", yscale="log")
     ticks = (0.05, 0.1, 0.2, 0.3, 0.5, 0.8)
     right.set_yticks(ticks, [str(tick) for tick in ticks])
@@ -73,11 +75,15 @@ def draw_side_by_side(
         for kind, boxes in groups.items():
             colour, dashes, thickness = _STYLES[kind]
             for x, y, w, h in to_xywh(boxes):
-                axes.add_patch(Rectangle((x, y), w, h, fill=False, ec=colour, ls=dashes, lw=thickness))
+                axes.add_patch(
+                    Rectangle((x, y), w, h, fill=False, ec=colour, ls=dashes, lw=thickness)
+                )
         counts = ", ".join(f"{len(groups[kind])} {kind}" for kind in ("found", "missed", "false"))
         axes.set_title(f"{name}: {counts}", parse_math=False)
         axes.set(xlim=(0, width), ylim=(height, 0), xticks=[], yticks=[], aspect="equal")
-    keys = [Line2D([], [], color=c, ls=d, lw=2.5, label=kind) for kind, (c, d, _) in _STYLES.items()]
+    keys = [
+        Line2D([], [], color=c, ls=d, lw=2.5, label=kind) for kind, (c, d, _) in _STYLES.items()
+    ]
     figure.legend(handles=keys, loc="outside lower center", ncols=len(keys), fontsize=12)
     figure.suptitle(title, parse_math=False, fontsize=14)
     save_figure(figure, path)

@@ -12,7 +12,7 @@ from .metrics import HIGHER_IS_BETTER, METRICS, Evaluation
 
 _THRESHOLDS = {"iou_threshold": (0.3, 0.35, 0.4, 0.45, 0.5, 0.55, 0.6, 0.65, 0.7, 0.75, 0.8)}
 # Each value is a set of options, since sigma means nothing without its decay.
-_DECAYS = [{"decay": "hard"}, {"decay": "linear"}]
+_DECAYS: list[dict[str, Any]] = [{"decay": "hard"}, {"decay": "linear"}]
 _DECAYS += [{"decay": "gaussian", "sigma": sigma} for sigma in (0.1, 0.2, 0.3, 0.5, 0.8)]
 _GRIDS: dict[str, dict[str, Any]] = {
     "greedy": _THRESHOLDS,
@@ -41,7 +41,9 @@ def _changed(setting: Setting, name: str, value: Any) -> Setting:
     if name == "count_shift":
         return dataclasses.replace(setting, count_shift=value)
     options = {k: v for k, v in setting.options.items() if (name, k) != ("decay", "sigma")}
-    return dataclasses.replace(setting, options=options | (value if name == "decay" else {name: value}))
+    return dataclasses.replace(
+        setting, options=options | (value if name == "decay" else {name: value})
+    )
 
 
 def _search(start: Setting, loss: Callable[[Setting], float], tick: Callable[[], Any]) -> Setting:
