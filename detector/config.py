@@ -50,6 +50,7 @@ class Config:
     # Losses
     quality_scores: bool = False  # a person's score is trained towards how well the box fits, not 1
     density_weight: Weight = 2.0
+    density_quantile: Share = 0.5  # above 0.5, too low a density costs more than too high a one
     count_weight: Weight = 0.5
     nearby_weight: Weight = 1.0
 
@@ -106,18 +107,24 @@ _SLIM = Config(
     anchors_per_level=1500,
     proposal_iou=0.8,
     proposals=1000,
-    sampled_proposals=192,
+    sampled_proposals=256,
+    quality_scores=True,
+    density_weight=4.0,
+    density_quantile=0.65,
+    count_weight=1.0,
     optimizer="adamw",
     learning_rate=1e-3,
     weight_decay=0.05,
     max_gradient_norm=5.0,
-    steps=4000,
+    steps=3500,
     warmup_steps=100,
     milestones=None,
     batch_size=2,
     crop=(320, 256),
     zoom=1.3,
     colour_jitter=0.3,
+    pastes=6,
+    blend=0.2,
 )
 
 PRESETS = {
@@ -149,11 +156,15 @@ PRESETS = {
         anchors_per_level=400,
         proposals=200,
         sampled_proposals=96,
+        quality_scores=False,
+        density_quantile=0.5,
         learning_rate=3e-3,
         steps=900,
         warmup_steps=20,
         crop=None,
         zoom=1.0,
         colour_jitter=0.0,
+        pastes=0,
+        blend=0.0,
     ),
 }

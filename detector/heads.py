@@ -73,9 +73,14 @@ class AttributeHead(nn.Module):
         return torch.stack([density, count], dim=1)[matched]
 
     @staticmethod
-    def losses(outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        """The density and count losses of foreground proposals."""
+    def losses(outputs: Tensor, targets: Tensor, quantile: float = 0.5) -> tuple[Tensor, Tensor]:
+        """The density and count losses of foreground proposals.
+
+        The rules use only the part of a density above their threshold, which an unsure head seldom
+        reaches. A `quantile` above 0.5 makes it lean high.
+        """
         density = smooth_l1_loss(outputs[:, 0], targets[:, 0], beta=0.1, reduction="none")
+        density = density * 2 * torch.where(outputs[:, 0] < targets[:, 0], quantile, 1 - quantile)
         # Quadratic up to a whole person: L1 would learn the median count, which is 0.
         count = smooth_l1_loss(outputs[:, 1], targets[:, 1], beta=1.0, reduction="none")
         return mean(density), mean(count)

@@ -155,7 +155,7 @@ class CrowdRCNN(nn.Module):
         pooled = pooled[batch.is_foreground]
         context = self._pooled_context(maps, [each.foreground for each in samples], images)
         density, count = AttributeHead.losses(
-            self.attribute_head(pooled, context), batch.attributes
+            self.attribute_head(pooled, context), batch.attributes, self.config.density_quantile
         )
         overlap, nearby = NearbyHead.losses(
             self.nearby_head(pooled), batch.neighbours, len(batch.boxes)
