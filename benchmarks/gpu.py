@@ -64,9 +64,10 @@ def finished(job: Job) -> Job:
 
 
 def check_same_boxes(name: str, ours: Any, theirs: Any) -> None:
-    ours, theirs = (torch.as_tensor(each).cpu().numpy() for each in (ours, theirs))
-    if len(np.setxor1d(ours, theirs)) > 0.005 * len(ours):  # ties, and decisions within rounding
-        raise SystemExit(f"{name} and the Triton kernels disagree")
+    ours, theirs = (np.atleast_2d(torch.as_tensor(each).cpu().numpy()) for each in (ours, theirs))
+    for own, other in zip(ours, theirs, strict=True):
+        if len(np.setxor1d(own, other)) > 2 + 0.002 * len(own):  # ties, and rounding
+            raise SystemExit(f"{name} and the Triton kernels disagree")
 
 
 def rows_for(title: str, frames: list[Frame], convert: Callable[[Any], Any]) -> list[list[str]]:

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Builds crowdnms, runs the GPU tests and benchmark, and writes the results to a file named after
 # the card. It uses no network, so install first: torch, torchvision, scikit-build-core, pybind11,
-# cmake and pytest.
+# cmake, pytest and pytest-xdist.
 # Usage: benchmarks/gpu.sh [RESULTS_FOLDER [CANDIDATES.npz]]
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
@@ -16,12 +16,9 @@ python -m pip install --quiet --no-index --no-build-isolation --no-deps --target
 cd "$work"  # away from the source folder, which has no compiled extension
 export PYTHONPATH="$work/site${PYTHONPATH:+:$PYTHONPATH}"
 {
-  # One process for each method, since compiling the kernels takes most of the time.
-  pids=()
-  for chosen in greedy soft adaptive noh ma- "not (greedy or soft or adaptive or noh or ma-)"; do
-    python -m pytest -q -p no:cacheprovider "$root/tests/test_gpu.py" -k "$chosen" &
-    pids+=($!)
-  done
-  for pid in "${pids[@]}"; do wait "$pid"; done
+  # Several processes, since compiling the kernels takes most of the time.
+  status=0
+  python -m pytest -q -n 6 -p no:cacheprovider "$root/tests/test_gpu.py" || status=$?
   python "$root/benchmarks/gpu.py" ${frames:+"$frames"}
+  exit $status
 } 2>&1 | tee "$results/$card.txt"

@@ -30,8 +30,8 @@ int64_t pick_all(const Image<T>& image, const Rule& rule, Tree<T>& tree, const u
     const V area = box.area(), row = splat(T(int32_t(pick.row)));
     const V gate = splat(gates ? std::max(n_t, gates[pick.row]) : n_t);
     weigher.keep(pick, box, states);
-    auto suppress = [=, &weigher](Pack<T>& pack, size_t number,
-                                  Mask<V> same_class) __attribute__((always_inline)) {
+    auto suppress = [&](Pack<T>& pack, size_t number,
+                        Mask<V> same_class) __attribute__((always_inline)) {
       V inter = box.intersection(pack.boxes);
       V iou = inter / ((area + pack.boxes.area()) - inter);
       Mask<V> hit = same_class & (inter > 0) & (iou >= gate);

@@ -33,6 +33,13 @@ class Library:
             raise TypeError(f"{name} must hold real numbers, got {found}")
         return array
 
+    def deliver(self, array: Array) -> Array:
+        """Put a result where the caller's boxes are."""
+        return array
+
+    def same_shape(self, shape: tuple[int, ...], other: tuple[int, ...]) -> bool:
+        return shape == other
+
     def kind(self, array: Array) -> str:
         """'f' for floats, 'b' for booleans, and 'i' or 'u' for integers."""
         return array.dtype.kind

@@ -46,7 +46,8 @@ def crowd_attributes(
         raise_bad_value(library, shaped, options.rules[cast.boxes.itemsize], _NAMES)
     density, count, partner = result
     corners = to_xyxy(cast.boxes, box_format, library.xp)
-    return density, count, _encode(library, corners, library.take_rows(corners, partner))
+    nearby = _encode(library, corners, library.take_rows(corners, partner))
+    return library.deliver(density), library.deliver(count), library.deliver(nearby)
 
 
 def encode_nearby(boxes: Array, nearby_boxes: Array) -> Array:
@@ -69,7 +70,7 @@ def encode_nearby(boxes: Array, nearby_boxes: Array) -> Array:
     if bad[0] | bad[1]:  # one wait for a GPU
         which = 0 if bad[0] else 1
         raise_bad_value(library, pair[which], rule, (("boxes", "nearby_boxes")[which],))
-    return _encode(library, pair[0].boxes, pair[1].boxes)
+    return library.deliver(_encode(library, pair[0].boxes, pair[1].boxes))
 
 
 def _encode(library: Library, boxes: Array, others: Array) -> Array:

@@ -35,12 +35,12 @@ def shape_boxes(library: Library, name: str, boxes: Any, batch: bool = True) -> 
     boxes = library.convert(name, boxes)
     if library.kind(boxes) == "b":
         raise TypeError(f"{name} must hold real numbers, got booleans")
-    if boxes.shape == (0,):
+    if boxes.ndim == 1 and boxes.shape[0] == 0:
         return boxes.reshape(0, 4)
     if boxes.ndim not in (2, 2 + batch) or boxes.shape[-1] != 4:
         wanted = "[N, 4] or [B, N, 4]" if batch else "[N, 4]"
         raise ValueError(f"{name} must have shape {wanted}, got {list(boxes.shape)}")
-    if batch and boxes.shape[-2] > _core.MAX_BOXES:
+    if batch and not library.is_tracing() and boxes.shape[-2] > _core.MAX_BOXES:
         raise ValueError(
             f"{name} has {boxes.shape[-2]:,} rows in one image; the limit is {_core.MAX_BOXES:,}"
         )
@@ -51,14 +51,15 @@ def shape_column(library: Library, name: str, column: Any, rows: tuple[int, ...]
     """Return `column` with shape `rows`, or `rows + (4,)` for nearby; a constant stays as it is."""
     may_be_constant = name in ("density", "count")
     if may_be_constant and isinstance(column, int | float | np.integer | np.floating):
-        return real_number(name, column + 0)  # the sum makes a bool a number
+        # A NaN is left to the check of values. The sum makes a bool a number.
+        return math.nan if column != column else real_number(name, column + 0)
     column = library.convert(name, column)
     wanted = (*rows, 4) if name == "nearby" else rows
-    if column.shape == wanted:
+    if library.same_shape(column.shape, wanted):
         return column
     if column.ndim == 0 and may_be_constant:
         return library.xp.broadcast_to(column, wanted)
-    is_upright = name != "nearby" and column.shape == (*rows, 1)
+    is_upright = name != "nearby" and library.same_shape(column.shape, (*rows, 1))
     if is_upright or (column.shape == (0,) and 0 in rows):
         return column.reshape(wanted)
     raise ValueError(

@@ -58,17 +58,16 @@ def postprocess(
             raise TypeError(f"method {method!r} {'needs' if column is None else 'takes no'} {name}")
     real_number("score_threshold", score_threshold)
 
+    if "classes" in options:
+        raise TypeError("classes come from the scores; to keep only some, pass only their columns")
+
     library = home = library_of(boxes)
-    if (
-        is_tensor(boxes)
-        and boxes.is_cpu
-        and options.get("backend") != "triton"
-        and not home.is_tracing()
-    ):
+    is_on_cpu = is_tensor(boxes) and boxes.is_cpu
+    if is_on_cpu and options.get("backend") != "triton" and not home.is_tracing():
         library = NUMPY  # its small operations cost a fraction of torch's
     boxes, scores = shape_boxes(library, "boxes", boxes), library.convert("scores", scores)
     rows = tuple(boxes.shape[:-1])
-    if tuple(scores.shape[:-1]) != rows or scores.shape[-1] == 0:
+    if not library.same_shape(scores.shape[:-1], rows) or scores.shape[-1] == 0:
         raise ValueError(
             f"scores must have shape [{', '.join(map(str, rows))}, C] "
             f"to match boxes, got {list(scores.shape)}"
@@ -96,7 +95,8 @@ def postprocess(
         return Detected(kept_boxes, kept_scores, kept_labels, kept_anchors)
 
     if library is not NUMPY:
-        return detect(*_every_candidate(library, scores, score_threshold, multi_label))
+        result = detect(*_every_candidate(library, scores, score_threshold, multi_label))
+        return Detected(*map(library.deliver, result))
     try:
         result = detect(*_passing_candidates(scores, score_threshold, multi_label))
     except ValueError as error:

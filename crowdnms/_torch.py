@@ -34,7 +34,7 @@ def to_numpy(name: str, tensor: Tensor) -> Array:
 
 
 def _to_device(array: Array, device: torch.device) -> Tensor:
-    tensor = from_numpy(array)
+    tensor = array if isinstance(array, Tensor) else from_numpy(array)
     if device.type == "mps" and tensor.dtype == torch.float64:  # MPS has no float64
         tensor = tensor.float()
     return tensor.to(device)
@@ -44,15 +44,27 @@ class TensorLibrary(Library):
     xp: Any = torch
 
     def __init__(self, device: torch.device) -> None:
-        self.device = device
+        self.home = device
+        # A device without kernels computes on the CPU, and may lack float64.
+        self.device = device if device.type == "cuda" or self.is_tracing() else torch.device("cpu")
 
     def convert(self, name: str, value: Any) -> Array:
         if not isinstance(value, Tensor):
             array = NUMPY.convert(name, value)
             return _to_device(array.astype(array.dtype.newbyteorder("=")), self.device)
-        check_device(name, value, self.device)
+        check_device(name, value, self.home)
         _check_type(name, value)
-        return value.detach()
+        return value.detach().to(self.device)
+
+    def deliver(self, array: Array) -> Array:
+        return _to_device(array, self.home)
+
+    def same_shape(self, shape: tuple[int, ...], other: tuple[int, ...]) -> bool:
+        if not self.is_tracing() or len(shape) != len(other):
+            return tuple(shape) == tuple(other)
+        for size, other_size in zip(shape, other, strict=True):
+            torch._check(size == other_size)  # after a filter, sizes are known only at run time
+        return True
 
     def kind(self, array: Array) -> str:
         return "f" if array.is_floating_point() else "b" if array.dtype == torch.bool else "i"
@@ -76,7 +88,7 @@ class TensorLibrary(Library):
 @functools.cache
 def _import_kernels() -> ModuleType | None:
     try:
-        import triton  # noqa: F401
+        import triton.knobs  # noqa: F401  a Triton without this is too old
     except ImportError:
         return None
     from crowdnms.kernels import launch
@@ -87,10 +99,14 @@ def _import_kernels() -> ModuleType | None:
 @functools.cache
 def _warn_of_missing_triton() -> None:
     warnings.warn(
-        "Triton is not installed, so crowdnms copies GPU tensors to the CPU and back. "
+        "Triton is not installed or too old, so crowdnms copies GPU tensors to the CPU and back. "
         "The results are the same.",
         stacklevel=2,
     )
+
+
+def has_kernels() -> bool:
+    return _import_kernels() is not None
 
 
 def _kernels_for(boxes: Tensor, backend: str | None) -> Any:

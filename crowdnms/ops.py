@@ -14,8 +14,9 @@ from ._dispatch import NMSResult
 from ._inputs import arithmetic_dtype
 from ._options import check_options
 from ._postprocess import Detected
-from ._torch import TensorLibrary, suppress_now
+from ._torch import TensorLibrary, has_kernels, suppress_now
 
+_HAS_KERNELS = torch.cuda.is_available() and has_kernels()
 _SCHEMA = (
     "(Tensor boxes, Tensor scores, Tensor? density, Tensor? extra, Tensor? classes, str method, "
     "float iou_threshold, float? score_threshold, int? max_detections, str box_format, "
@@ -57,17 +58,27 @@ def _as_tensor(value: Any, boxes: Tensor) -> Tensor | None:
     if value is None or isinstance(value, Tensor):
         return value if value is None else value.detach()
     if isinstance(value, int | float):
-        return boxes.new_full((), value, dtype=torch.float64)
+        return boxes.new_full((), value, dtype=torch.float32 if boxes.is_mps else torch.float64)
     return torch.as_tensor(np.asarray(value), device=boxes.device)
+
+
+@torch.compiler.disable(reason="a crowdnms option is not a plain Python value")
+def _outside_the_graph(columns: tuple[Any, ...], given: tuple[Any, ...]) -> tuple[Tensor, Tensor]:
+    return suppress_now(columns, check_options(*given))
 
 
 def record(columns: tuple[Any, ...], given: tuple[Any, ...]) -> tuple[Tensor, Tensor]:
     """Put one call into the graph that is being traced."""
-    boxes, check_values = columns[0], given[6]
-    tensors = [_as_tensor(column, boxes) for column in columns]
-    parameters = [
-        value * 1.0 for value in given[8:] if value is not None
-    ]  # only the last can be None
-    waits = check_values or boxes.ndim != 3
+    boxes, (backend, check_values), parameters = columns[0], given[5:7], given[8:]
+    if given[0] == "noh" and parameters[-1] is None:  # no rescue
+        parameters = parameters[:-1]
+    numbers = given[1], *parameters, *(value for value in given[2:4] if value is not None)
+    if not all(isinstance(value, int | float | torch.SymInt | torch.SymFloat) for value in numbers):
+        if torch.compiler.is_exporting():
+            raise TypeError(f"an exported call's options must be Python numbers, got {numbers}")
+        return _outside_the_graph(columns, given)
+    stays_on_device = _HAS_KERNELS and backend in (None, "triton")
+    waits = check_values or boxes.ndim != 3 or not stays_on_device
     operator = torch.ops.crowdnms.suppress if waits else torch.ops.crowdnms.suppress_without_waiting
-    return operator(*tensors, *given[:8], parameters)
+    tensors = [_as_tensor(column, boxes) for column in columns]
+    return operator(*tensors, *given[:8], [value * 1.0 for value in parameters])

@@ -1,6 +1,7 @@
 """Everything that decides a model and its training. A checkpoint carries a copy."""
 
 import dataclasses
+import itertools
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -77,7 +78,10 @@ class Config:
         extra_levels = len(self.anchor_sizes) - len(self.strides)
         if not self.strides or extra_levels not in (0, 1):
             raise ValueError("anchor_sizes needs an entry for each stride, and may have one more")
-        if len({len(sizes) for sizes in self.anchor_sizes}) != 1 or not self.anchor_ratios:
+        if any(b != 2 * a for a, b in itertools.pairwise(self.strides)):
+            raise ValueError("each stride must be twice the one before")
+        counts = {len(sizes) for sizes in self.anchor_sizes}
+        if len(counts) != 1 or 0 in counts or not self.anchor_ratios:
             raise ValueError("every level needs the same number of anchor sizes, and a ratio")
         if self.background_iou > self.foreground_iou:
             raise ValueError("background_iou must not be above foreground_iou")

@@ -91,11 +91,22 @@ class Detector:
         # The attributes are ratios, which resizing leaves as they are.
         return arrays | {"boxes": (arrays["boxes"] / factors).astype(np.float32)}
 
-    def candidates_of_files(self, paths: Mapping[str, Path], progress: bool = False) -> Detections:
-        """The candidates of many files, given by image id, ready for `evaluation.compare`."""
+    def candidates_of_files(
+        self, paths: Mapping[str, Path], progress: bool = False, faults: list[str] | None = None
+    ) -> Detections:
+        """The candidates of many files, given by image id, ready for `evaluation.compare`.
+
+        With a list for `faults`, an unreadable file is noted there and skipped, not an error.
+        """
         images, sizes = {}, {}
         for image_id, path in tqdm(paths.items(), "detecting", disable=not progress, leave=False):
-            image = open_image(path)
+            try:
+                image = open_image(path)
+            except ValueError as error:
+                if faults is None:
+                    raise
+                faults.append(str(error))
+                continue
             images[image_id], sizes[image_id] = self.candidates(image), image.size
         return Detections.from_images(images, sizes)
 

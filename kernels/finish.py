@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from .rounds import Progress, any_other, pair_overlaps, precedes
-from .rules import INF, NO_ROW, Block, Pointer, apply_hit, best_of, gate_of, initial_state
+from .rules import COLUMNS, INF, NO_ROW, Block, Pointer, apply_hit, best_of, gate_of, initial_state
 from .tiles import Tiles, box_at, core_of, load_rule, next_near, reach_of, slots_of
 
 
@@ -35,7 +35,7 @@ def _sortable(score: Block) -> Block:
     return tl.where(score == 0, 0.0, score)
 
 
-@triton.jit(do_not_specialize=["size", "per_image"])
+@triton.jit(do_not_specialize=["size", "per_image"], do_not_specialize_on_alignment=COLUMNS)
 def prepare_replay(
     tiles: Tiles,
     progress: Progress,
@@ -92,7 +92,9 @@ def _best_tile(
     return best, best_row, tl.min(tl.where((score == best) & (row == best_row), tile, NO_ROW), 0)
 
 
-@triton.jit(do_not_specialize=["size", "per_image", "limit"])
+@triton.jit(
+    do_not_specialize=["size", "per_image", "limit"], do_not_specialize_on_alignment=COLUMNS
+)
 def run_replay(
     tiles: Tiles,
     progress: Progress,

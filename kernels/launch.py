@@ -15,7 +15,7 @@ from .finish import Replay, prepare_replay, run_replay, write_result
 from .neighbours import describe_tiles
 from .resident import suppress_resident
 from .rounds import Progress, keep_winners, rescore_open
-from .tiles import RULE_NUMBERS, Tiles, gather_tiles, place_rows
+from .tiles import RULE_NUMBERS, Tiles, gather_tiles, group_tiles, place_rows
 
 INTERPRETED = triton.knobs.runtime.interpret
 _EXACT = {"enable_fp_fusion": False}  # a fused multiply-add would move an IoU across a gate
@@ -33,7 +33,7 @@ class Tuning:
     )  # few, so that a new N seldom compiles
     resident_bytes: int = 16384  # of one column; more, or half for NOH and MA, would spill
     tile: int = 32  # at most 64, for `_next_hitters`' tags to fit 32 bits
-    scan: int = 256
+    scan: int = 128
     most_picks_without_rounds: int = 64
     rounds: int | None = None
 
@@ -105,6 +105,7 @@ def _build_tiles(cast: Columns, rule: Rule) -> tuple[Tiles, Tensor, int]:
     new, (images, size) = cast.boxes.new_empty, _batch_shape(cast.boxes)
     per_image = triton.cdiv(size, tuning.tile)
     count, slots = images * per_image, images * per_image * tuning.tile
+    groups = triton.cdiv(count, tuning.scan)
     tiles = Tiles(
         rule=new(RULE_NUMBERS.value),
         boxes=new((slots, 4)),
@@ -115,6 +116,8 @@ def _build_tiles(cast: Columns, rule: Rule) -> tuple[Tiles, Tensor, int]:
         hulls=new((count, 4)),
         class_ranges=new((count, 2), dtype=torch.int64),
         best=new(count),
+        group_hulls=new((groups, 4)),
+        group_class_ranges=new((groups, 2), dtype=torch.int64),
     )
     status = cast.boxes.new_zeros((images, 2), dtype=torch.int64)
     open_scores, keys = new((images, size)), new((images, size), dtype=torch.int64)
@@ -130,6 +133,7 @@ def _build_tiles(cast: Columns, rule: Rule) -> tuple[Tiles, Tensor, int]:
     gather_tiles[(count,)](
         cast.boxes, open_scores, cast.density, cast.classes, order, tiles, **shared
     )
+    group_tiles[(groups,)](tiles, count, SCAN=tuning.scan)
     return tiles, status, per_image
 
 

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from .rules import (
+    COLUMNS,
     INF,
     NOH,
     Block,
@@ -17,7 +18,7 @@ from .rules import (
 )
 
 
-@triton.jit(do_not_specialize=["size", "width"])
+@triton.jit(do_not_specialize=["size", "width"], do_not_specialize_on_alignment=COLUMNS)
 def suppress_resident(
     boxes: Pointer,
     scores: Pointer,

@@ -12,6 +12,7 @@ import triton.language as tl
 from crowdnms._options import Rule
 
 from .rules import (
+    COLUMNS,
     HARD,
     INF,
     NO_ROW,
@@ -143,7 +144,9 @@ def _next_hitters(
     return best_score, best_row, best_slot
 
 
-@triton.jit(do_not_specialize=["size", "per_image", "this_round"])
+@triton.jit(
+    do_not_specialize=["size", "per_image", "this_round"], do_not_specialize_on_alignment=COLUMNS
+)
 def rescore_open(
     tiles: Tiles,
     progress: Progress,

@@ -21,6 +21,8 @@ HARD, NOH, MA = tl.constexpr(_options.HARD), tl.constexpr(_options.NOH), tl.cons
 LINEAR, GAUSSIAN = (tl.constexpr(_options.DECAYS.index(name)) for name in ("linear", "gaussian"))
 XYWH, CXCYWH = (tl.constexpr(_options.BOX_FORMATS.index(name)) for name in ("xywh", "cxcywh"))
 INF = tl.constexpr(float("inf"))
+# The caller's arrays may be slices, whose alignment must not cause a compile.
+COLUMNS = ["boxes", "scores", "density", "extra", "classes"]
 NO_ROW = tl.constexpr(2**31 - 1)
 
 

@@ -13,13 +13,24 @@ import triton.language as tl
 
 from crowdnms._options import Rule
 
-from .rules import INF, NO_ROW, Block, Box, Pointer, corners, load4, read_rows, rounded_rule
+from .rules import (
+    COLUMNS,
+    INF,
+    NO_ROW,
+    Block,
+    Box,
+    Pointer,
+    corners,
+    load4,
+    read_rows,
+    rounded_rule,
+)
 
 RULE_NUMBERS = tl.constexpr(len(Rule._fields) - 1)  # all but the kind
 
 
 class Tiles(NamedTuple):
-    """Device buffers that stay fixed once `gather_tiles` has run."""
+    """Device buffers that stay fixed once `group_tiles` has run."""
 
     rule: Pointer  # [RULE_NUMBERS]
     boxes: Pointer  # [slots, 4] xyxy
@@ -30,6 +41,8 @@ class Tiles(NamedTuple):
     hulls: Pointer  # [tiles, 4] of the boxes' cores
     class_ranges: Pointer  # [tiles, 2]
     best: Pointer  # [tiles] the highest of `scores`
+    group_hulls: Pointer  # [groups, 4] of each SCAN tiles in a row
+    group_class_ranges: Pointer  # [groups, 2]
 
 
 @triton.jit
@@ -70,10 +83,43 @@ def core_of(box: Box, rule: Rule) -> Box:
 
 
 @triton.jit
+def _load_reach(hulls: Pointer, class_ranges: Pointer, number: Block) -> tuple[Box, Block, Block]:
+    at = number.to(tl.int64)
+    return (
+        load4(hulls, at, at >= 0),
+        tl.load(class_ranges + 2 * at),
+        tl.load(class_ranges + 2 * at + 1),
+    )
+
+
+@triton.jit
+def _store_reach(
+    hulls: Pointer,
+    class_ranges: Pointer,
+    at: Block,
+    boxes: Box,
+    lowest: Block,
+    highest: Block,
+    used: Block,
+) -> None:
+    for side in tl.static_range(2):
+        tl.store(hulls + 4 * at + side, tl.min(tl.where(used, boxes[side], INF), 0))
+        tl.store(hulls + 4 * at + side + 2, tl.max(tl.where(used, boxes[side + 2], -INF), 0))
+    tl.store(class_ranges + 2 * at, tl.min(tl.where(used, lowest, 2**63 - 1), 0))
+    tl.store(class_ranges + 2 * at + 1, tl.max(tl.where(used, highest, -(2**63)), 0))
+
+
+@triton.jit
 def reach_of(tiles: Tiles, tile: Block) -> tuple[Box, Block, Block]:
     """A tile's hull, and its lowest and highest class."""
-    labels = tiles.class_ranges + 2 * tile.to(tl.int64)
-    return load4(tiles.hulls, tile.to(tl.int64), tile >= 0), tl.load(labels), tl.load(labels + 1)
+    return _load_reach(tiles.hulls, tiles.class_ranges, tile)
+
+
+@triton.jit
+def _meet(reach: tl.tuple, other_reach: tl.tuple) -> Block:
+    a, b = reach[0], other_reach[0]
+    in_space = (a[0] <= b[2]) & (b[0] <= a[2]) & (a[1] <= b[3]) & (b[1] <= a[3])
+    return in_space & (reach[1] <= other_reach[2]) & (other_reach[1] <= reach[2])
 
 
 @triton.jit
@@ -87,22 +133,17 @@ def next_near(
     SCAN: tl.constexpr,
 ) -> Block:
     """The first tile in start..end-1 that meets `reach` and has a flag > `above`, else `end`."""
-    hull, lowest, highest = reach
     found = end
     while (found == end) & (start < end):
         tile = tl.minimum(start + tl.arange(0, SCAN), end - 1)
-        other, other_lowest, other_highest = reach_of(tiles, tile)
-        near = (
-            (hull[0] <= other[2])
-            & (other[0] <= hull[2])
-            & (hull[1] <= other[3])
-            & (other[1] <= hull[3])
-        )
-        near &= (
-            (lowest <= other_highest) & (other_lowest <= highest) & (tl.load(flags + tile) > above)
-        )
+        near = _meet(reach, reach_of(tiles, tile)) & (tl.load(flags + tile) > above)
         found = tl.min(tl.where(near, tile, end), 0)
         start += SCAN
+        if (found == end) & (start < end):  # skip the groups that hold nothing near
+            first, last = start // SCAN, (end - 1) // SCAN
+            group = tl.minimum(first + tl.arange(0, SCAN), last)
+            meets = _meet(reach, _load_reach(tiles.group_hulls, tiles.group_class_ranges, group))
+            start = tl.maximum(start, tl.min(tl.where(meets, group, first + SCAN), 0) * SCAN)
     return found
 
 
@@ -117,7 +158,7 @@ def _spread_bits(position: Block) -> Block:
     return (bits | bits << 1) & 0x5555555555555555
 
 
-@triton.jit(do_not_specialize=["size", "per_image"])
+@triton.jit(do_not_specialize=["size", "per_image"], do_not_specialize_on_alignment=COLUMNS)
 def place_rows(
     boxes: Pointer,
     scores: Pointer,
@@ -192,7 +233,7 @@ def place_rows(
     tl.store(open_scores + at, score, row < size)
 
 
-@triton.jit(do_not_specialize=["size", "per_image"])
+@triton.jit(do_not_specialize=["size", "per_image"], do_not_specialize_on_alignment=COLUMNS)
 def gather_tiles(
     boxes: Pointer,
     open_scores: Pointer,
@@ -222,13 +263,17 @@ def gather_tiles(
     tl.store(tiles.density + slot, own_density)
     tl.store(tiles.scores + slot, score)
     tl.store(tiles.best + tile, tl.max(score, 0))
-    core = core_of(box, rule)
-    for side in tl.static_range(2):
+    for side in tl.static_range(4):
         tl.store(tiles.boxes + 4 * slot + side, box[side])
-        tl.store(tiles.boxes + 4 * slot + side + 2, box[side + 2])
-        tl.store(tiles.hulls + 4 * tile + side, tl.min(tl.where(is_open, core[side], INF), 0))
-        tl.store(
-            tiles.hulls + 4 * tile + side + 2, tl.max(tl.where(is_open, core[side + 2], -INF), 0)
-        )
-    tl.store(tiles.class_ranges + 2 * tile, tl.min(tl.where(is_open, label, 2**63 - 1), 0))
-    tl.store(tiles.class_ranges + 2 * tile + 1, tl.max(tl.where(is_open, label, -(2**63)), 0))
+    _store_reach(tiles.hulls, tiles.class_ranges, tile, core_of(box, rule), label, label, is_open)
+
+
+@triton.jit(do_not_specialize=["count"])
+def group_tiles(tiles: Tiles, count: Block, SCAN: tl.constexpr) -> None:
+    """Summarise each run of SCAN tiles, out of `count` in all."""
+    group = tl.program_id(0).to(tl.int64)
+    tile = group * SCAN + tl.arange(0, SCAN)
+    hulls, lowest, highest = reach_of(tiles, tl.minimum(tile, count - 1))
+    _store_reach(
+        tiles.group_hulls, tiles.group_class_ranges, group, hulls, lowest, highest, tile < count
+    )

@@ -61,10 +61,15 @@ def compile_instead_of_launching(target):
     return compiled
 
 
+def shifted(array, elements):
+    """As a tensor that starts part-way into its storage."""
+    return torch.from_numpy(np.append(array.flat[:elements], array))[elements:].view(array.shape)
+
+
 def call(method, dtype, size, labels, cap=None, images=1, **options):
     problem = make_problem(method, dtype, "crowd", size, 1, labels, check_values=False, **options)
     cast, options = problem.take(np.tile(np.arange(size), (images, 1))).prepared()
-    tensors = Columns(*(None if column is None else torch.from_numpy(column) for column in cast))
+    tensors = Columns(*(None if column is None else shifted(column, size % 2) for column in cast))
     launch.suppress(tensors, options.rules[cast.boxes.itemsize], cap)
     if method == "greedy" and size > 4096:
         launch.describe(tensors, options.rules[cast.boxes.itemsize])

@@ -59,3 +59,13 @@ def real_data():
     if not folder.is_dir():
         pytest.skip("CROWDNMS_DATA names no folder of real data")
     return folder
+
+
+@pytest.fixture
+def contained_ultralytics(monkeypatch, tmp_path):
+    """On import it would go online, write settings and replace PIL's `open` for later tests."""
+    image = pytest.importorskip("PIL.Image")
+    monkeypatch.setenv("YOLO_OFFLINE", "true")
+    monkeypatch.setenv("YOLO_AUTOINSTALL", "false")
+    monkeypatch.setenv("YOLO_CONFIG_DIR", str(tmp_path))
+    monkeypatch.setattr(image, "open", image.open)

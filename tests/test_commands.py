@@ -1,6 +1,7 @@
 """`evaluate`, `compare` and `demo`, on files as users save them."""
 
 import json
+import os
 import re
 
 import numpy as np
@@ -202,3 +203,26 @@ def test_scenes_repeat_and_resemble_real_frames():
     assert len(first["scores"]) == 1150
     assert 300 < (first["scores"] > 0.05).sum() < 420
     assert 180 < len(crowdnms.greedy_nms(first["boxes"], first["scores"]).indices) < 360
+
+
+def test_an_image_is_never_taken_from_another_folder(folder):
+    from crowdnms.evaluation import Labels
+    from crowdnms.evaluation.images import find_images
+
+    files = {1: "a/img/7.png", 2: "b/img/7.png"}
+    labels = Labels([], [], images=files, file_names=files)
+    (folder / "a/img").mkdir(parents=True)
+    (folder / files[1]).touch()
+    with pytest.raises(ValueError, match=r"lacks 1 .* 'b/img/7\.png'"):
+        find_images(folder, labels)
+    with pytest.raises(ValueError, match="would both be"):
+        find_images(folder / "a", labels)
+    assert find_images(folder / "a/img", labels, ["1"]) == [folder / files[1]]
+
+
+def test_an_output_that_is_a_pipe_stays_one():
+    os.mkfifo("pipe")
+    reader = os.open("pipe", os.O_RDONLY | os.O_NONBLOCK)
+    write_results("pipe", read_detections("results.jsonl"))
+    assert os.read(reader, 12) == b'{"ID": "001"'
+    os.close(reader)

@@ -18,12 +18,12 @@ OPTIONAL = {"torch", "torchvision", "supervision", "ultralytics"}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.usefixtures("contained_ultralytics")
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("YOLO_OFFLINE", "true")
     text, scope, absent = page.read_text(), {}, set()
     if "scenes/" in text:
-        assert main(["scenes", "scenes", "--images", "10"]) == 0
+        assert main(["scenes", "scenes"]) == 0
     if "runs/tiny" in text:
         pytest.importorskip("timm")
         assert (

@@ -77,14 +77,14 @@ def test_400_000_boxes_fit_in_a_gigabyte():
 
 @each_regime
 def test_offsets_beyond_32_bits(size):
-    if torch.cuda.mem_get_info()[0] < (16 if size == 1000 else 70) * 2**30:
+    if torch.cuda.mem_get_info()[0] < (20 if size == 1000 else 68) * 2**30:
         pytest.skip("needs more GPU memory")
     images = 2**29 // size + 2
     boxes, scores = moved(make_problem("greedy", np.float32, "crowd", size, 2)).columns
     batch = boxes.new_zeros(images, size, 4), scores.new_full((images, size), -torch.inf)
     batch[0][-1], batch[1][-1] = boxes, scores
-    kept = crowdnms.greedy_nms(*batch, max_detections=20).indices[-1]
-    assert kept.tolist() == crowdnms.greedy_nms(boxes, scores, max_detections=20).indices.tolist()
+    kept = crowdnms.greedy_nms(*batch, max_detections=100).indices[-1]
+    assert kept.tolist() == crowdnms.greedy_nms(boxes, scores, max_detections=100).indices.tolist()
     del batch
     torch.cuda.empty_cache()
 

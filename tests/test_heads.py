@@ -15,7 +15,7 @@ from crowdnms.detector.data import Samples  # noqa: E402
 from crowdnms.detector.heads import BOX_CODER  # noqa: E402
 from crowdnms.detector.model import CrowdRCNN  # noqa: E402
 from crowdnms.detector.sampling import BACKGROUND, UNUSED, Target, assign, sample  # noqa: E402
-from crowdnms.detector.training import learning_rate  # noqa: E402
+from crowdnms.detector.trainer import learning_rate  # noqa: E402
 
 # A close pair, one who touches the second of them, and one who is half outside the image.
 PEOPLE = torch.tensor([[10.0, 20, 40, 80], [16, 20, 46, 80], [40, 20, 70, 80], [140, 50, 180, 130]])

@@ -158,6 +158,7 @@ def test_a_bad_value_is_named_or_taken_as_padding(name, argument, value, message
         ("noh_nms", {"rescue_weight": -0.1}, ValueError),
         ("ma_nms", {"density": None}, TypeError),
         ("ma_nms", {"density": 2}, ValueError),
+        ("ma_nms", {"density": np.nan}, ValueError),
         ("ma_nms", {"count": 1e300}, ValueError),
         ("ma_nms", {"c1": 0}, ValueError),
         ("ma_nms", {"c2": 0.9}, ValueError),

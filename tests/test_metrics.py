@@ -95,7 +95,8 @@ def test_counting_error():
     labels = Labels([1, 1, 2], [at(0), at(100), at(0)])
     found = Detections([1, 2, 2, 1, 1], [at(0)] * 5, [0.9, 0.8, 0.7, 0.7, 0.6])
     # Above 0.7 the counts are (1, 1). No threshold can split the tie and get (2, 1).
-    assert Evaluation(labels, found, None, False).counting_error() == (0.5, 0.7)
+    assert Evaluation(labels, found, None, False).counting_error() == (0.5, 0.75)
+    assert Evaluation(labels, found, None, False).counting_error(0.5) == (1, 0.5)
 
 
 def test_tuning_sees_only_the_first_images():
@@ -155,3 +156,22 @@ def test_the_method_table(real_data):
     for setting, expected in table:
         metrics = compare(labels, candidates, {"it": setting})["it"].metrics
         assert list(metrics.values()) == approx(expected, abs=0.02), setting
+
+
+def test_one_way_of_naming_must_fit_all_the_ids():
+    files = {0: "1.jpg", 1: "10.jpg", 2: "002.jpg"}
+    labels = Labels([], [], images=files, file_names=files)
+    assert labels.positions(["2", "1"]).tolist() == [2, 1]
+    assert labels.positions(["1", "10", "002"]).tolist() == [0, 1, 2]
+    for ids in (["0", "10"], ["1", "01"]):
+        with pytest.raises(ValueError, match="not among the labelled images"):
+            labels.positions(ids)
+
+
+def test_tuning_for_the_count_fixes_the_confidence_early_and_keeps_what_is_given():
+    labels = Labels([1, 2], [at(0), at(0)])
+    found = Detections([1, 1, 2, 2], [at(0), at(99)] * 2, [0.9, 0.7, 0.5, 0.3], density=0, count=0)
+    given = {"ma": Setting("ma", count_shift=1)}
+    outcome = tune(labels, found, given, metric="count", clip=False)["ma"]
+    assert outcome.setting == Setting("ma", {"score_threshold": 0.8}, count_shift=1)
+    assert outcome.count_error == 1

@@ -44,6 +44,11 @@ class Postprocess(torch.nn.Module):
         return crowdnms.postprocess(boxes[None], torch.stack(columns, -1)[None], method="soft")
 
 
+class FilterThenPostprocess(torch.nn.Module):
+    def forward(self, boxes, scores, density, count):
+        return crowdnms.postprocess(boxes[scores > 0.5], scores[scores > 0.5][:, None])
+
+
 @pytest.mark.parametrize("method", METHODS)
 def test_tensors_give_the_arrays_result(method):
     problem = make_problem(method, np.float32, "crowd", 200, 1, (0, 1))
@@ -121,7 +126,9 @@ def assert_same_as_eager(module, traced, device):
         torch.testing.assert_close(tuple(traced(*columns)), tuple(module(*columns)))
 
 
-@pytest.mark.parametrize("module", [FilterThenNms(), BatchNms(), Postprocess()])
+@pytest.mark.parametrize(
+    "module", [FilterThenNms(), BatchNms(), Postprocess(), FilterThenPostprocess()]
+)
 def test_compile_and_export(device, module):
     backend = "inductor" if isinstance(module, FilterThenNms) else "aot_eager"
     assert_same_as_eager(module, torch.compile(module, fullgraph=True, backend=backend), device)
@@ -162,3 +169,12 @@ def test_a_cold_compile_and_a_saved_export_in_fresh_processes(tmp_path):
         script = f"import torch; {code}; print(f(*torch.load('input.pt')).indices.tolist())"
         printed = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True)
         assert printed.count(",") + 1 == len(FilterThenNms()(*tensors("cpu")).indices)
+
+
+def test_options_that_a_graph_cannot_hold_are_read_outside_it(device):
+    boxes, scores = tensors(device, "greedy")
+    for threshold in (np.float64(0.25), np.float32(0.25), torch.tensor(0.25)):
+        compiled = torch.compile(lambda t: crowdnms.nms(boxes, scores, t), backend="eager")
+        assert compiled(threshold).tolist() == crowdnms.nms(boxes, scores, 0.25).tolist()
+    with pytest.raises(TypeError, match="c1 must be a number"):
+        torch.compile(lambda: crowdnms.ma_nms(boxes, scores, 0, 0, c1=None), backend="eager")()

@@ -92,6 +92,8 @@ def test_a_killed_run_resumes_to_the_same_weights(run):
     assert "holds an earlier run" in run(f"{command} killed", 1)
     assert "has seed=0, not 1" in run(f"{command} killed --resume --seed 1", 1)
     assert "has preset 'tiny'" in run(f"{command} killed --resume --preset slim", 1)
+    assert "other labels" in run(f"{command} killed --resume".replace("train.odgt", "val.odgt"), 1)
+    assert "past 1" in run(f"{command} killed --resume --steps 1", 1)
     run(f"{command} killed --resume")
     run(f"{command} whole")
     assert log("killed") == log("whole")
@@ -121,8 +123,11 @@ def test_accumulation_and_two_processes_give_the_batchs_gradient(run):
     torch.testing.assert_close(weights("two"), weights("one"), rtol=0, atol=2e-5)
 
 
-def test_a_diverging_run_keeps_its_last_good_checkpoint(run):
-    settings = "--set optimizer=sgd --set learning_rate=1e30 --set max_gradient_norm=1e30"
+@pytest.mark.parametrize("steps", [1, 9])
+def test_a_diverging_run_keeps_its_last_good_checkpoint(run, steps):
+    settings = (
+        f"--steps {steps} --set optimizer=sgd --set learning_rate=1e30 --set max_gradient_norm=1e30"
+    )
     assert "the loss is not finite" in run(f"{TRAIN} --out run --checkpoint-every 1 {settings}", 1)
     assert np.isfinite(load("run").candidates("set/Images/00000.png")["boxes"]).all()
 
@@ -135,9 +140,7 @@ def test_faults_are_reported_before_training_starts(run):
     )
     assert "there is no setting 'lr'" in run(f"{TRAIN} --out run --set lr=1", 1)
     assert "batch_size" in run(f"{TRAIN} --out run --batch-size 0", 1)
-    assert "cannot load resnet10t from absent.pt" in run(
-        f"{TRAIN} --out run --backbone-weights absent.pt", 1
-    )
+    assert "absent.pt: No such file" in run(f"{TRAIN} --out run --backbone-weights absent.pt", 1)
     assert not Path("run").exists()
 
 
@@ -175,11 +178,13 @@ def test_odd_images_and_the_python_call(run):
 
     run("predict run odd --out found.jsonl --draw drawn")
     assert set(read_detections("found.jsonl").sizes.values()) == {grey.size}
-    assert Image.open("drawn/turned.png").size == grey.size
+    assert Image.open("drawn/turned.people.jpg").size == grey.size
     assert "grey: " in run("predict run odd/grey.png")
-    assert "would be overwritten" in run("predict run odd --draw odd", 1)
+    assert "would be overwritten" in run("predict run odd --out odd/grey.png", 1)
+    assert run("predict run odd --draw odd") == run("predict run odd --draw odd")
     Path("odd/broken.jpg").write_text("not a picture")
-    assert "broken.jpg: cannot be read" in run("predict run odd", 1)
+    assert "broken.jpg: cannot be read" in run("predict run odd --out rest.jsonl", 1)
+    assert len(read_detections("rest.jsonl").ids) == 4
 
 
 class Trap:
@@ -207,3 +212,23 @@ def test_the_presets_take_real_steps(run, preset):
     detector = load("run")
     assert detector.model.config.anchor_ratios == PRESETS[preset].anchor_ratios
     assert len(detector.candidates("set/Images/00000.png")["nearby"]) > 0
+
+
+def test_layers_past_the_last_stride_do_not_train():
+    from crowdnms.detector.model import CrowdRCNN
+    from crowdnms.detector.trainer import Trainer
+
+    model = CrowdRCNN(PRESETS["tiny"].changed(backbone="mobilenetv3_small_050"))
+    trained = [
+        each.requires_grad
+        for each in Trainer(model, torch.device("cpu"), 1).model.backbone.parameters()
+    ]
+    assert (trained[0], trained[-1]) == (True, False)
+
+
+def test_a_cut_off_image_is_one_line_even_from_a_worker(run):
+    Path("cut").mkdir()
+    Path("cut/00000.png").write_bytes(Path("set/Images/00000.png").read_bytes()[:2000])
+    Path("one.odgt").write_text(Path("set/train.odgt").read_text().split("\n")[0])
+    message = run("train one.odgt cut --preset tiny --out run --workers 1", 1)
+    assert "crowdnms train: cut/00000.png: cannot be read" in message

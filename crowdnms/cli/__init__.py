@@ -1,6 +1,7 @@
 """The `crowdnms` command."""
 
 import argparse
+import io
 import sys
 from collections.abc import Sequence
 
@@ -19,6 +20,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(required=True, dest="command")
     for module in (demo, scoring, detecting):
         module.add_commands(commands)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for "MR⁻²" in a narrow encoding
     arguments = parser.parse_args(argv)
     try:
         arguments.run(arguments)
@@ -31,8 +34,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         message = f'this needs {package}; in the crowdnms folder run: pip install -e ".[{extra}]"'
     except OSError as error:
         message = f"{error.filename}: {error.strerror}" if error.filename else str(error)
-    except (ValueError, FloatingPointError) as error:
-        message = str(error)
+    except (ValueError, FloatingPointError, MemoryError) as error:
+        message = str(error) or "out of memory"
     except KeyboardInterrupt:
         return 130
     # Ids and names come from users' files, and must not break the line or steer the terminal.

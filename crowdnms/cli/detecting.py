@@ -14,6 +14,7 @@ from ..evaluation import (
     write_candidates,
     write_results,
 )
+from ..evaluation.files import replacing
 from .common import add_command, natural, refuse_overwrite
 
 
@@ -115,7 +116,7 @@ def predict(arguments: argparse.Namespace) -> None:
     """Find people in images with a trained detector."""
     from crowdnms.detector import load
 
-    from ..evaluation.images import find_images
+    from ..evaluation.images import DRAWING_SUFFIX, find_images
 
     category = None
     if arguments.only:
@@ -128,10 +129,19 @@ def predict(arguments: argparse.Namespace) -> None:
         raise ValueError(f"found no images in {arguments.only or arguments.images}")
     if arguments.candidates and arguments.candidates.suffix.lower() != ".npz":
         raise ValueError(f"--candidates must name an .npz file, got {arguments.candidates}")
+    if arguments.out and arguments.out.suffix.lower() in (".npz", ".mat"):
+        raise ValueError(
+            f"--out writes JSON, not {arguments.out}; --candidates writes an .npz file"
+        )
     drawings = {}
     if arguments.draw:
         root = arguments.images if arguments.images.is_dir() else arguments.images.parent
-        drawings = {image: arguments.draw / path.relative_to(root) for image, path in paths.items()}
+        # Under names of their own, so that they never replace a photograph.
+        names = {
+            image: path.relative_to(root).with_suffix(DRAWING_SUFFIX)
+            for image, path in paths.items()
+        }
+        drawings = {image: arguments.draw / name for image, name in names.items()}
     refuse_overwrite(
         [arguments.out, arguments.candidates, *drawings.values()],
         [
@@ -142,7 +152,9 @@ def predict(arguments: argparse.Namespace) -> None:
         ],
     )
 
-    candidates = load(arguments.checkpoint, arguments.device).candidates_of_files(paths, True)
+    faults: list[str] = []
+    detector = load(arguments.checkpoint, arguments.device)
+    candidates = detector.candidates_of_files(paths, progress=True, faults=faults)
     kept, _ = suppress_all(candidates, Setting(arguments.nms), arguments.max_detections)
     if arguments.candidates:
         write_candidates(arguments.candidates, candidates)
@@ -154,6 +166,10 @@ def predict(arguments: argparse.Namespace) -> None:
             _draw(paths[image], confident.take(rows), drawings[image])
         if not (arguments.out or arguments.candidates):
             print(f"{image}: {len(rows)} people")
+    if faults:
+        raise ValueError(
+            f"{faults[0]}. Skipped {len(faults)} such of {len(paths)} images, and did the rest"
+        )
     print(f"{len(confident):,} people above {arguments.confidence} in {len(paths):,} images")
 
 
@@ -167,5 +183,5 @@ def _draw(source: Path, people: Detections, destination: Path) -> None:
     for box, score in zip(people.boxes.tolist(), people.scores.tolist(), strict=True):
         pen.rectangle(box, outline="#00d084", width=max(image.width // 600, 1))
         pen.text((box[0] + 2, box[1]), f"{score:.2f}", "white")
-    destination.parent.mkdir(parents=True, exist_ok=True)
-    image.save(destination)
+    with replacing(destination) as file:
+        image.save(file, "JPEG", quality=90)

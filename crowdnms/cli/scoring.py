@@ -12,6 +12,7 @@ import numpy as np
 
 from .. import evaluation
 from .._methods import METHODS
+from .._options import one_of
 from ..evaluation import Detections, Labels, Outcome, Setting
 from ..evaluation.comparison import default_settings
 from ..evaluation.files import naming
@@ -105,7 +106,15 @@ def compare(arguments: argparse.Namespace) -> None:
     refuse_overwrite([arguments.plot, arguments.picture], [arguments.labels, arguments.detections])
     if arguments.metric and not arguments.tune:
         raise ValueError("--metric chooses what --tune improves; give --tune too")
+    for path in filter(None, (arguments.plot, arguments.picture)):
+        from ..evaluation.pictures import figure_format
+
+        figure_format(path)
     labels, candidates = _read(arguments)
+    if arguments.tune:
+        names = METRICS[arguments.protocol or labels.protocol]
+        one_of("--metric", arguments.metric or names[0], (*names, "count"))
+        split, end = tuning_split(labels, arguments.tune_fraction), len(labels.ids)
     settings = default_settings(candidates, arguments.ablation)
     options = {"clip": not arguments.no_clip, "max_detections": arguments.max_detections}
     if arguments.picture:
@@ -119,7 +128,6 @@ def compare(arguments: argparse.Namespace) -> None:
             tuned = evaluation.tune(
                 labels, candidates, settings, arguments.protocol, progress=True, **goal, **options
             )
-            split, end = tuning_split(labels, arguments.tune_fraction), len(labels.ids)
             reported = labels.part(split, end), candidates.part(split, end)
             heading = f"Tuned on the first {split:,} images, reported on the other {end - split:,}"
         defaults = {}
@@ -142,7 +150,10 @@ def compare(arguments: argparse.Namespace) -> None:
         notes.append(
             f"ma ran with density=0, count=0; for more it needs {Setting('ma').lacks(candidates)}."
         )
-    notes += [_call_to_paste(each, candidates, arguments.metric) for each in tuned.values()]
+    notes += [
+        _call_to_paste(each.setting, candidates, arguments.max_detections)
+        for each in tuned.values()
+    ]
     if notes:
         say("\n".join(["", *notes]))
 
@@ -154,12 +165,9 @@ def compare(arguments: argparse.Namespace) -> None:
         _draw_image(arguments, labels, candidates, outcomes, pictured)
 
 
-def _call_to_paste(outcome: Outcome, candidates: Detections, metric: str | None) -> str:
-    setting = outcome.setting
-    if metric == "count":  # the count is only right at its confidence
-        options = {**setting.options, "score_threshold": round(max(outcome.confidence, 0), 4)}
-        setting = dataclasses.replace(setting, options=options)
-    return setting.call(candidates)
+def _call_to_paste(setting: Setting, candidates: Detections, max_detections: int) -> str:
+    options = {**setting.options, "max_detections": max_detections}
+    return dataclasses.replace(setting, options=options).call(candidates)
 
 
 def _comparison_table(defaults: dict[str, Outcome], tuned: dict[str, Outcome]) -> str:

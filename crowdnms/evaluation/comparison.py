@@ -118,6 +118,6 @@ def compare(
     for name, setting in (default_settings(candidates) if settings is None else settings).items():
         kept, seconds = suppress_all(candidates, setting, max_detections)
         evaluation = Evaluation(labels, kept, protocol, clip)
-        counting = evaluation.counting_error()
+        counting = evaluation.counting_error(setting.options.get("score_threshold"))
         outcomes[name] = Outcome(setting, evaluation.metrics(), seconds, *counting, evaluation)
     return outcomes

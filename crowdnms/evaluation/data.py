@@ -149,32 +149,33 @@ class Labels(_Table):
         return self.boxes[rows][~self.ignore[rows]], self.boxes[rows][self.ignore[rows]]
 
     def positions(self, ids: Sequence[str], what: str = "a detection") -> Array:
-        """Find images by id, else by numeric value (7 for "0007") or the stem of their file."""
+        """Find images by id, else by their file's stem, else by number (7 for "0007")."""
         return _positions(ids, self.ids, self.file_names, what)
 
 
 def _positions(ids: Sequence[str], known: list[str], files: Mapping[str, str], what: str) -> Array:
+    """One way of naming must fit all the ids: mixing two could join different images."""
+
     def unpadded(text: str) -> str:
         return text.lstrip("0") or "0" if text.isdecimal() else text
 
-    exact = {image: position for position, image in enumerate(known)}
-    aliases = collections.defaultdict(set)
-    if not exact.keys() >= set(ids):
-        for image, position in exact.items():
-            aliases[unpadded(image)].add(position)
-            aliases[unpadded(PurePosixPath(files.get(image, image)).stem)].add(position)
-    positions: list[int] = []
-    for image in ids:
-        found = {exact[image]} if image in exact else aliases[unpadded(image)]
-        if len(found) != 1:
-            problem = "could be several of" if found else "is not among"
-            examples = ", ".join(map(repr, known[:3]))
-            raise ValueError(
-                f"{what} is for image {image!r}, which {problem} "
-                f"the labelled images ({examples}, ...)"
-            )
-        positions.extend(found)
-    return np.array(positions, np.int64)
+    stems = [PurePosixPath(files[image]).stem if image in files else image for image in known]
+    fewest_strays = None
+    for names, spell in ((known, str), (stems, str), (known, unpadded), (stems, unpadded)):
+        times = collections.Counter(map(spell, names))
+        times_asked = collections.Counter(map(spell, ids))
+        strays = [
+            image for image in ids if times[spell(image)] != 1 or times_asked[spell(image)] != 1
+        ]
+        if not strays:
+            position = {spell(name): at for at, name in enumerate(names)}
+            return np.array([position[spell(image)] for image in ids], np.int64)
+        fewest_strays = min(fewest_strays or strays, strays, key=len)
+    assert fewest_strays
+    raise ValueError(
+        f"{what} is for image {fewest_strays[0]!r}, which is not among the labelled images "
+        f"({', '.join(map(repr, known[:3]))}, ...)"
+    )
 
 
 class Detections(_Table):

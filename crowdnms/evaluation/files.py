@@ -32,6 +32,10 @@ def naming(path: PathLike) -> Iterator[None]:
 @contextlib.contextmanager
 def replacing(path: PathLike) -> Iterator[IO[bytes]]:
     """Open a file that takes the place of `path` only once it is whole."""
+    if Path(path).exists() and not Path(path).is_file():  # a pipe or a device must stay one
+        with open(path, "wb") as file:
+            yield file
+        return
     path = Path(path).resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.partial")
@@ -45,7 +49,7 @@ def replacing(path: PathLike) -> Iterator[IO[bytes]]:
         partial.unlink(missing_ok=True)
 
 
-def _layout(path: PathLike) -> tuple[str, str]:
+def _layout(path: PathLike, hoped_for: str) -> tuple[str, str]:
     """The file's layout, named by its suffix or by the key that marks it, and its text if any."""
     suffix = Path(path).suffix.lower()
     if suffix in (".mat", ".npz"):
@@ -56,6 +60,8 @@ def _layout(path: PathLike) -> tuple[str, str]:
         raise ValueError(f"byte {error.start} is not UTF-8; save the file as UTF-8 JSON") from None
     if re.match(r"\s*\[", text):
         return "list", text
+    if f'"{hoped_for}"' in text:  # one file may hold both labels and results
+        return hoped_for, text
     if marker := re.search(r'"(gtboxes|dtboxes|annotations|images)"\s*:', text):
         return marker[1], text
     if not text.strip():
@@ -71,7 +77,7 @@ def read_labels(path: PathLike, category: str | int | None = None) -> Labels:
     from . import json_formats
 
     with naming(path):
-        layout, text = _layout(path)
+        layout, text = _layout(path, "gtboxes")
         if layout in ("annotations", "images"):
             return json_formats.coco_labels(text, category)
         if layout not in (".mat", "gtboxes"):
@@ -84,7 +90,7 @@ def read_detections(path: PathLike, category: int | None = None) -> Detections:
     from . import json_formats
 
     with naming(path):
-        layout, text = _layout(path)
+        layout, text = _layout(path, "dtboxes")
         if layout == "list":
             return json_formats.coco_results(text, category)
         if layout not in (".npz", "dtboxes"):

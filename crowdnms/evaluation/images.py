@@ -13,10 +13,11 @@ from .data import Labels
 from .files import PathLike
 
 SUFFIXES = {".bmp", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp"}
+DRAWING_SUFFIX = ".people.jpg"  # of the pictures that `crowdnms predict --draw` writes
 
 
 def list_images(source: PathLike) -> list[Path]:
-    """The file itself, or the images at any depth in a folder, hidden ones left out."""
+    """The file itself, or the images at any depth in a folder, but for hidden ones and drawings."""
     if not Path(source).is_dir():
         Path(source).stat()  # names what is missing
         return [Path(source)]
@@ -24,7 +25,14 @@ def list_images(source: PathLike) -> list[Path]:
     for folder, subfolders, names in os.walk(source, followlinks=True):
         subfolders[:] = [name for name in subfolders if not name.startswith(".")]
         found += [Path(folder, name) for name in names if not name.startswith(".")]
-    return sorted(path for path in found if path.suffix.lower() in SUFFIXES)
+    images = (path for path in found if path.suffix.lower() in SUFFIXES)
+    return sorted(path for path in images if not path.name.endswith(DRAWING_SUFFIX))
+
+
+def _in_folders(path: Path, source: Path, named: tuple[str, ...]) -> bool:
+    """Whether the folders below `source` agree with those that a label names, as far as both go."""
+    own = path.relative_to(source).parts[:-1]
+    return all(a == b for a, b in zip(own[::-1], named[::-1], strict=False))
 
 
 def find_images(source: PathLike, labels: Labels, ids: Sequence[str] | None = None) -> list[Path]:
@@ -32,23 +40,26 @@ def find_images(source: PathLike, labels: Labels, ids: Sequence[str] | None = No
     by_stem = collections.defaultdict(list)
     for path in list_images(source):
         by_stem[path.stem].append(path)
-    paths, missing = [], []
+    owners: dict[Path, str] = {}
+    missing = []
     for image in labels.ids if ids is None else ids:
         name = PurePosixPath(labels.file_names.get(image, image).replace("\\", "/"))
-        found = by_stem[name.stem if name.suffix.lower() in SUFFIXES else name.name]
-        if len(found) > 1:  # tell them apart by as much of the path as the labels give
-            tails = (name.parts, (*name.parts[:-1], name.name + found[0].suffix))
-            found = [path for path in found if path.parts[-len(name.parts) :] in tails] or found
+        stem = name.stem if name.suffix.lower() in SUFFIXES else name.name
+        found = [path for path in by_stem[stem] if _in_folders(path, Path(source), name.parts[:-1])]
+        if len(found) > 1:
+            found = [path for path in found if path.name == name.name] or found
         if len(found) > 1:
             raise ValueError(f"image {image!r} could be {found[0]} or {found[1]}")
-        paths += found
-        missing += [] if found else [str(name)]
+        if not found:
+            missing.append(str(name))
+        elif owners.setdefault(found[0], image) != image:
+            raise ValueError(f"images {owners[found[0]]!r} and {image!r} would both be {found[0]}")
     if missing:
         examples = ", ".join(map(repr, missing[:5]))
         raise ValueError(
             f"{source} lacks {len(missing)} of the labelled images, such as {examples}"
         )
-    return paths
+    return list(owners)
 
 
 @contextlib.contextmanager

@@ -151,10 +151,9 @@ class Evaluation:
                 best = max(best, float((pairs / (both - pairs + 1e-6))[both > 0].mean()))
         return best
 
-    def counting_error(self) -> tuple[float, float]:
-        """The least mean absolute error in people counted per image, and its `score_threshold`.
-
-        Detections that the protocol drops are not counted.
+    def counting_error(self, confidence: float | None = None) -> tuple[float, float]:
+        """The mean absolute error in people counted per image, and its `score_threshold`: the one
+        given, else the best. Detections that the protocol drops are not counted.
         """
         matching = self.matching
         people = matching.per_image(self.labels.image[matching.is_person])
@@ -169,7 +168,10 @@ class Evaluation:
         )
         # Each detection brings its image's count one nearer the truth, or one further.
         errors = people.sum() + np.r_[0, np.cumsum(np.where(rank < people[image], -1, 1))]
-        cuts = np.flatnonzero(np.r_[True, scores[1:] != scores[:-1], True][: len(errors)])
-        best = cuts[errors[cuts].argmin()]
-        threshold = scores[best] if best < len(scores) else np.nextafter(scores.min(initial=0), -1)
-        return float(errors[best] / max(len(people), 1)), float(threshold)
+        if confidence is None:
+            cuts = np.flatnonzero(np.r_[True, scores[1:] != scores[:-1], True][: len(errors)])
+            best = cuts[errors[cuts].argmin()]
+            lowest = scores.min(initial=1)
+            bounds = np.r_[scores.max(initial=1), scores, 0 if lowest > 0 else lowest - 1]
+            confidence = float(bounds[best : best + 2].mean())
+        return float(errors[(scores > confidence).sum()] / max(len(people), 1)), confidence

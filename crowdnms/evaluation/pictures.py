@@ -11,6 +11,7 @@ from matplotlib.patches import Rectangle
 
 from .._arrays import Array
 from .._geometry import to_xywh
+from .._options import one_of
 from .files import PathLike, replacing
 from .matching import DROPPED, FALSE, FOUND, Matching
 
@@ -23,9 +24,14 @@ _STYLES = {
 }
 
 
+def figure_format(path: PathLike) -> str:
+    suffix = Path(path).suffix[1:].lower() or "png"
+    return one_of(f"the type of {path}", suffix, ("png", "jpg", "jpeg", "pdf", "svg", "webp"))
+
+
 def save_figure(figure: Figure, path: PathLike) -> None:
     with replacing(path) as file:
-        figure.savefig(file, format=Path(path).suffix[1:] or "png", dpi=110)
+        figure.savefig(file, format=figure_format(path), dpi=110)
 
 
 def draw_curves(path: PathLike, matchings: Mapping[str, Matching]) -> None:

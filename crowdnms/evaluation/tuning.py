@@ -46,6 +46,11 @@ def _changed(setting: Setting, name: str, value: Any) -> Setting:
     )
 
 
+def _keeps(trial: Setting, start: Setting) -> bool:
+    same_shift = start.count_shift in (0, trial.count_shift)
+    return same_shift and start.options.items() <= trial.options.items()
+
+
 def _search(start: Setting, loss: Callable[[Setting], float], tick: Callable[[], Any]) -> Setting:
     """Coordinate descent. A change must be strictly better, so ties keep the defaults."""
     best, least = start, loss(start)
@@ -54,7 +59,7 @@ def _search(start: Setting, loss: Callable[[Setting], float], tick: Callable[[],
         for name, values in _GRIDS[start.method].items():
             for value in values:
                 trial = _changed(best, name, value)
-                if trial not in tried and name not in start.options:
+                if trial not in tried and _keeps(trial, start):
                     tried.append(trial)
                     if (trial_loss := loss(trial)) < least:
                         best, least = trial, trial_loss
@@ -86,8 +91,8 @@ def tune(
 ) -> dict[str, Outcome]:
     """Tune on the first `fraction` of the images, and return the winners' outcomes on the rest.
 
-    `metric` is one of the protocol's (by default the first), or "count" for the counting error.
-    Options that a setting already names stay fixed.
+    `metric` is one of the protocol's (by default the first), or "count" for the counting error,
+    which also tunes `score_threshold`. Options that a setting already names stay fixed.
     """
     from tqdm import tqdm
 
@@ -98,9 +103,12 @@ def tune(
     split, end = tuning_split(labels, fraction), len(labels.ids)
     early_labels, early_candidates = labels.part(0, split), candidates.part(0, split)
 
-    def loss(setting: Setting) -> float:
+    def evaluate_early(setting: Setting) -> Evaluation:
         kept, _ = suppress_all(early_candidates, setting, max_detections)
-        evaluation = Evaluation(early_labels, kept, protocol, clip)
+        return Evaluation(early_labels, kept, protocol, clip)
+
+    def loss(setting: Setting) -> float:
+        evaluation = evaluate_early(setting)
         value = evaluation.counting_error()[0] if goal == "count" else evaluation.metric(goal)
         if math.isnan(value):
             raise ValueError(f"the first {split} images have nobody to measure {goal!r} on")
@@ -110,5 +118,10 @@ def tune(
     trials = _SWEEPS * sum(len(values) for grid in grids for values in grid.values())
     with tqdm(total=trials, desc=f"tuning for {goal}", disable=not progress, leave=False) as bar:
         winners = {name: _search(setting, loss, bar.update) for name, setting in settings.items()}
+    for name, winner in winners.items() if goal == "count" else ():
+        confidence = float(f"{evaluate_early(winner).counting_error()[1]:.6g}")
+        winners[name] = dataclasses.replace(
+            winner, options={"score_threshold": confidence, **winner.options}
+        )
     late = labels.part(split, end), candidates.part(split, end)
     return compare(*late, winners, protocol, clip=clip, max_detections=max_detections)
