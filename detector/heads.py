@@ -54,6 +54,10 @@ class ContextModule(nn.Sequential):
         super().__init__(dilated, nn.ReLU(), nn.Conv2d(channels, channels, 1))
         initialise(self)
 
+    def forward(self, features: Tensor) -> Tensor:
+        # On a CPU, oneDNN's gradient of a large dilated convolution takes minutes in channels-last.
+        return super().forward(features.contiguous() if features.is_cpu else features)
+
 
 class AttributeHead(nn.Module):
     """MA-NMS's attribute branch, ATTB. `features` is C·P·P."""

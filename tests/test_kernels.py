@@ -5,12 +5,20 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
-from problems import DTYPES, assert_right, attributes_by_brute_force, make_problem, random_problem
+from problems import (
+    DTYPES,
+    Problem,
+    assert_right,
+    attributes_by_brute_force,
+    make_problem,
+    random_problem,
+)
 
 import crowdnms
 from crowdnms._inputs import Columns
 from crowdnms._methods import METHODS
 from crowdnms._options import check_options
+from crowdnms.scenes import generate
 
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
@@ -155,3 +163,15 @@ def test_crowd_attributes(tune_kernels, layout, dtype):
         )
     tensors.boxes[1, 20, 0] = np.nan
     assert launch.describe(tensors, rule) is None
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("sizes", [{}, {"tile": 8, "scan": 2}])
+def test_a_whole_scene_in_tiles(tune_kernels, method, sizes):
+    tune_kernels(resident_blocks=(), **sizes)
+    frame = generate(0, people=6).candidates
+    problem = Problem(
+        method, [frame[n] for n in ("boxes", "scores", *METHODS[method].attributes)], {}
+    )
+    assert_right(problem, run(problem))
