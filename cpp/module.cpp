@@ -5,6 +5,7 @@
 #include <pybind11/stl.h>
 
 #include <algorithm>
+#include <cmath>
 #include <optional>
 #include <string>
 
@@ -92,6 +93,18 @@ struct Job {
     if (width > 1 && shape[1] != width) return false;
     if (reinterpret_cast<uintptr_t>(array.data()) % alignof(Item)) return false;
     data = static_cast<const Item*>(array.data());
+    return true;
+  }
+
+  // A column of one number for each box, or a Python number for all.
+  bool read_or_fill(py::handle column, std::vector<T>& storage, const T*& data) const {
+    if (!PyFloat_CheckExact(column.ptr()) && !PyLong_CheckExact(column.ptr()))
+      return read(column, 1, data);
+    const double value = PyFloat_AsDouble(column.ptr());
+    if (PyErr_Occurred()) return PyErr_Clear(), false;
+    if (!(std::abs(value) <= std::numeric_limits<T>::max())) return false;
+    storage.assign(images * first.size, T(value));
+    data = storage.data();
     return true;
   }
 
@@ -185,11 +198,13 @@ py::object suppress_batch(const Job<T>& job, int64_t max_detections) {
 py::object suppress(const Plan& plan, py::handle boxes, py::handle scores, py::handle density,
                     py::handle extra, py::handle classes) {
   return dispatch(plan, boxes, classes, [&](auto& job) -> py::object {
-    const bool has_extra = job.rule.kind == kNoh || job.rule.kind == kMa;
-    const bool has_density = has_extra || job.rule.adaptive_gate;
+    const bool is_noh = job.rule.kind == kNoh, is_ma = job.rule.kind == kMa;
+    const bool has_density = is_noh || is_ma || job.rule.adaptive_gate;
+    std::vector<std::decay_t<decltype(*job.first.scores)>> densities, counts;
     if (!job.read(scores, 1, job.first.scores) ||
-        (has_density && !job.read(density, 1, job.first.density)) ||
-        (has_extra && !job.read(extra, job.extra_width(), job.first.extra)))
+        (has_density && !job.read_or_fill(density, densities, job.first.density)) ||
+        (is_ma && !job.read_or_fill(extra, counts, job.first.extra)) ||
+        (is_noh && !job.read(extra, 4, job.first.extra)))
       return py::none();
     return (job.batched ? suppress_batch(job, plan.max_detections)
                         : suppress_image(job, plan.max_detections));

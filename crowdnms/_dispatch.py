@@ -27,7 +27,7 @@ class NMSResult(NamedTuple):
         return self.indices >= 0
 
 
-_new_tuple = tuple.__new__  # NMSResult(...) takes twice as long
+new_tuple = tuple.__new__  # NMSResult(...) takes twice as long
 
 
 def run(
@@ -37,7 +37,7 @@ def run(
     if type(boxes) is not ndarray and is_tensor(boxes):
         import crowdnms._torch as tensors
 
-        return NMSResult(*tensors.suppress((boxes, scores, density, extra, classes), given))
+        return tensors.suppress((boxes, scores, density, extra, classes), given)
     try:
         options = remembered_options(*given)
     except TypeError:
@@ -47,4 +47,4 @@ def run(
     result = options.direct and suppress(options.plan, boxes, scores, density, extra, classes)
     if not result:
         result = _host.suppress(Columns(boxes, scores, density, extra, classes), options)
-    return _new_tuple(NMSResult, result)
+    return new_tuple(NMSResult, result)

@@ -7,12 +7,18 @@ from typing import Any
 
 import torch
 from torch import Tensor, from_numpy
+from torch.compiler import is_compiling
 
 from . import _core, _host
 from ._arrays import NUMPY, Array, Library
+from ._dispatch import NMSResult, new_tuple
 from ._faults import raise_bad_value
 from ._inputs import Columns, cast_columns, shape_columns
 from ._options import Options, check_options
+
+
+def _is_tracing() -> bool:
+    return is_compiling() or torch._C._is_tracing()
 
 
 def check_device(name: str, tensor: Tensor, device: torch.device | str) -> None:
@@ -80,9 +86,8 @@ class TensorLibrary(Library):
     def full(self, shape: tuple[int, ...], value: float, dtype: Any) -> Array:
         return torch.full(shape, value, dtype=dtype, device=self.device)
 
-    @staticmethod
-    def is_tracing() -> bool:
-        return torch.compiler.is_compiling() or torch.jit.is_tracing()
+    def is_tracing(self) -> bool:
+        return _is_tracing()
 
 
 @functools.cache
@@ -125,22 +130,29 @@ def _kernels_for(boxes: Tensor, backend: str | None) -> Any:
     return _import_kernels()
 
 
-def suppress(columns: tuple[Any, ...], given: tuple[Any, ...]) -> tuple[Tensor, Tensor]:
-    if TensorLibrary.is_tracing():
+def suppress(columns: tuple[Any, ...], given: tuple[Any, ...]) -> NMSResult:
+    if _is_tracing():
         import crowdnms.ops as ops
 
-        return ops.record(columns, given)
-    return suppress_now(columns, check_options(*given))
+        return NMSResult(*ops.record(columns, given))
+    return new_tuple(NMSResult, suppress_now(columns, check_options(*given)))
 
 
 def suppress_now(columns: tuple[Any, ...], options: Options) -> tuple[Tensor, Tensor]:
-    boxes = columns[0]
+    boxes, scores, density, extra, classes = columns
     if options.direct and boxes.is_cpu:
-        try:
-            views = [c.numpy() if type(c) is Tensor else c for c in columns]
-        except (RuntimeError, TypeError):  # a gradient, bfloat16, another device
-            views = [None] * 5
-        if result := _core.suppress(options.plan, *views):
+        try:  # spelled out, since a loop would add a tenth to a small call
+            result = _core.suppress(
+                options.plan,
+                boxes.numpy(),
+                scores.numpy(),
+                density.numpy() if type(density) is Tensor else density,
+                extra.numpy() if type(extra) is Tensor else extra,
+                None if classes is None else classes.numpy(),
+            )
+        except (RuntimeError, TypeError, AttributeError):  # a gradient, bfloat16, a list
+            result = None
+        if result:
             return from_numpy(result[0]), from_numpy(result[1])
 
     if kernels := _kernels_for(boxes, options.backend):

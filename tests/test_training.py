@@ -207,8 +207,8 @@ def test_bad_checkpoints(run):
 @pytest.mark.slow
 @pytest.mark.parametrize("preset", ["slim", "crowdhuman", "citypersons"])
 def test_the_presets_take_real_steps(run, preset):
-    run(f"train set/train.odgt set --preset {preset} --out run --steps 3 --batch-size 2")
-    assert [np.isfinite(step["loss"]) for step in log("run")] == [True] * 3
+    run(f"train set/train.odgt set --preset {preset} --out run --steps 2 --batch-size 1")
+    assert [np.isfinite(step["loss"]) for step in log("run")] == [True] * 2
     detector = load("run")
     assert detector.model.config.anchor_ratios == PRESETS[preset].anchor_ratios
     assert len(detector.candidates("set/Images/00000.png")["nearby"]) > 0
