@@ -78,7 +78,7 @@ def plot(results: dict[str, dict[str, float]], path: Path) -> None:
         colours = ["#0072b2" if name in METHODS else "#999999" for name in times]
         bars = axes.barh(list(times), np.array(list(times.values())) * 1e6, color=colours)
         axes.bar_label(bars, fmt="{:,.0f}", padding=2)
-        axes.margins(x=0.15)
+        axes.margins(x=0.25)
         axes.invert_yaxis()
     figure.suptitle(f"µs a frame, crowdnms in blue\n{describe_machine()}")
     figure.savefig(path)

@@ -56,11 +56,13 @@ class Library:
         if rows.ndim == 1:  # `take` is faster, but would first copy all of a view
             return array.take(rows, axis=0) if array.flags.c_contiguous else array[rows]
         if len(rows) == 1:
-            return self.take_rows(array[0], rows[0])[None]
+            return array.take(rows[0], axis=1) if array.flags.c_contiguous else array[:, rows[0]]
         return array[np.arange(len(array))[:, None], rows]
 
     def full(self, shape: tuple[int, ...], value: float, dtype: Any) -> Array:
-        return np.full(shape, value, dtype)
+        array = np.empty(shape, dtype)  # np.full takes three times as long
+        array.fill(value)
+        return array
 
     def is_tracing(self) -> bool:
         """Whether calls are being recorded into a graph, and so cannot look at values."""

@@ -8,13 +8,17 @@ from ._arrays import Array
 
 
 def to_xyxy(boxes: Array, box_format: str, xp: Any = np) -> Array:
+    """For float boxes."""
     if box_format == "xyxy":
         return boxes
-    x, y, w, h = (boxes[..., column] for column in range(4))
-    if box_format == "xywh":
-        return xp.stack([x, y, x + w, y + h], axis=-1)
-    half_w, half_h = w / 2, h / 2
-    return xp.stack([x - half_w, y - half_h, x + half_w, y + half_h], axis=-1)
+    corners = xp.empty_like(boxes)  # filled in place, which is quicker than stacking
+    for axis in (0, 1):
+        point, size = boxes[..., axis], boxes[..., axis + 2]
+        if box_format == "cxcywh":
+            size = size * 0.5
+        corners[..., axis] = point - size if box_format == "cxcywh" else point
+        corners[..., axis + 2] = point + size
+    return corners
 
 
 def to_xywh(boxes: Array) -> Array:
