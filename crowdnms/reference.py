@@ -23,8 +23,8 @@ class Suppression:
         self.count = image.extra.copy() if rule.kind == MA else None
         self.rescued = np.zeros(len(self.boxes), bool)
 
-    def keep(self, m: int) -> None:
-        """Keep box m, and lower the score of each open box that it hits."""
+    def keep(self, m: int) -> Array:
+        """Keep box m, lower the score of each open box that it hits, and return their mask."""
         rule, boxes = self.rule, self.boxes
         self.scores[m] = -np.inf
         n_t = rule.gate
@@ -44,6 +44,7 @@ class Suppression:
             self.scores[hit] *= self.noh_weight(hit, u[hit], m)
         else:
             self.scores[hit] *= self.decay(u[hit])
+        return hit
 
     def decay(self, u: Array) -> Array:
         """Soft-NMS (Bodla et al. 2017), which Adaptive-NMS (Liu et al. 2019) gates at N_m."""

@@ -141,22 +141,18 @@ def random_problem(method, dtype, seed, sizes=SIZES):
 def _replay(image, rule, limit, indices, scores):
     """Take the backend's picks one by one: each must be a best open box, at the right score."""
     underflow = 1e4 * np.finfo(image.scores.dtype).tiny
-    loop = reference.Suppression(image, rule)
+    loop, touched = reference.Suppression(image, rule), np.zeros(len(image.scores), bool)
     for step, (row, score) in enumerate(zip(indices.tolist(), scores.tolist(), strict=True)):
         best, own = loop.scores.max(), loop.scores[row]
         assert score > rule.score_floor, f"pick {step} is below the threshold"
         assert abs(score - own) <= TOLERANCE * score + underflow, f"pick {step} has a wrong score"
         assert own >= best * (1 - 2 * TOLERANCE) - underflow, f"pick {step} is not the best"
-        if own == image.scores[row] == score:  # untouched, so a tie is exact
-            assert not ((loop.scores[:row] == own) & (image.scores[:row] == own)).any(), (
-                "a wrong tie"
-            )
-        loop.keep(row)
+        if not touched[row]:  # a tie between boxes that nothing has hit is exact
+            assert not ((loop.scores[:row] == own) & ~touched[:row]).any(), "a wrong tie"
+        touched |= loop.keep(row)
     if len(indices) < limit:
         left = loop.scores > rule.score_floor
-        is_close = (loop.scores != image.scores) & (
-            loop.scores <= rule.score_floor * (1 + TOLERANCE) + underflow
-        )
+        is_close = touched & (loop.scores <= rule.score_floor * (1 + TOLERANCE) + underflow)
         assert not (left & ~is_close).any(), "it stopped early"
 
 
