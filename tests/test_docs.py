@@ -43,7 +43,7 @@ def test_examples_run(page, tmp_path, monkeypatch):
             == 0
         )
     for code in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
-        needs = OPTIONAL & set(re.findall(r"^(?:import|from) (\w+)", code, re.MULTILINE))
+        needs = OPTIONAL & set(re.findall(r"\w+", code))
         missing = {name for name in needs if importlib.util.find_spec(name) is None}
         absent |= missing
         if not missing:
