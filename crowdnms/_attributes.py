@@ -23,6 +23,8 @@ def crowd_attributes(
     `density` is a box's highest IoU with another of its class, `count` the number that reach
     `iou_threshold`, and `nearby` the `encode_nearby` of the one it overlaps most (the lowest index
     on a tie). All are floats, and 0 for a box that touches no other. Pad a batch with zeros.
+
+    Do not give it a detector's candidates: duplicates would count as neighbours, and be spared.
     """
     options = check_options("greedy", iou_threshold=iou_threshold, box_format=box_format)
     library = _dispatch.library_of(boxes)

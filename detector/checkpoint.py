@@ -11,16 +11,27 @@ from crowdnms.evaluation.outputs import PathLike, replacing
 
 from .config import Config
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+_BEFORE_3 = {
+    "crowd_channels": None,
+    "crowd_width": None,
+    "crowd_crop": None,
+    "crowd_dropout": 0.0,
+    "crowd_margin": None,
+    "stretch": 1.0,
+    "recolour": 0.0,
+}
 # For each version that can be read: what it did, where it had no setting.
 _IMPLIED: dict[int, dict[str, Any]] = {
     1: {
+        **_BEFORE_3,
         "pool_aligned": False,
         "pixel_mean": (0.485, 0.456, 0.406),
         "pixel_std": (0.229, 0.224, 0.225),
         "skip_empty_images": False,
     },
-    2: {},
+    2: _BEFORE_3,
+    3: {},
 }
 
 

@@ -36,6 +36,13 @@ class Config:
     pool_samples: Count = 2  # RoIAlign's sampling ratio
     pool_aligned: bool = True  # without it, RoIAlign reads half a cell off
     context_dilation: Count = 2
+    crowd_channels: Count | None = 16  # ATTB reads the maps narrowed to these; None is all
+    crowd_width: Count | None = 256  # of the FC layers that read them; None is `head_width`
+    # Both heads read a crop of the final box, this many times as wide, with its context.
+    # None follows the papers: the proposal, and no context for the NOH head.
+    crowd_crop: Annotated[float, msgspec.Meta(ge=1, le=8)] | None = None
+    crowd_dropout: Annotated[float, msgspec.Meta(ge=0, lt=1)] = 0.0
+    crowd_margin: Share | None = None  # see `AttributeHead.decode`
     # Square roots of anchor areas, for each level. One more entry adds a level for the RPN alone.
     anchor_sizes: tuple[tuple[Positive, ...], ...] = ((32,), (64,), (128,), (256,), (512,))
     anchor_ratios: tuple[Positive, ...] = (1, 2, 3)  # height over width
@@ -81,7 +88,9 @@ class Config:
     # Augmentation, beyond flips
     crop: tuple[Count, Count] | None = None  # width, height
     zoom: Annotated[float, msgspec.Meta(ge=1)] = 1.0  # scales vary from 1 / zoom to zoom
+    stretch: Annotated[float, msgspec.Meta(ge=1)] = 1.0  # likewise, the width alone
     colour_jitter: Share = 0.0
+    recolour: Share = 0.0  # the chance of shuffled channels, and that of another gamma
     pastes: Whole = 0  # the most people to paste in from another image
     blend: Share = 0.0  # the share of samples that are two images laid over each other
 
@@ -135,6 +144,11 @@ _SLIM = Config(
     head_width=256,
     pool_samples=1,
     pool_aligned=False,
+    crowd_channels=12,
+    crowd_width=96,
+    crowd_crop=2.0,
+    crowd_dropout=0.3,
+    crowd_margin=0.05,
     anchor_sizes=((32, 45, 64), (90, 140, 220)),
     anchor_ratios=(2.4,),
     short_side=540,
@@ -152,13 +166,15 @@ _SLIM = Config(
     learning_rate=1e-3,
     weight_decay=0.05,
     max_gradient_norm=5.0,
-    steps=3500,
+    steps=9000,
     warmup_steps=100,
     milestones=None,
     batch_size=2,
     crop=(320, 256),
     zoom=1.3,
+    stretch=1.2,
     colour_jitter=0.3,
+    recolour=0.5,
     pastes=6,
     blend=0.2,
 )
@@ -187,6 +203,7 @@ PRESETS = {
         strides=(8,),
         channels=32,
         head_width=128,
+        crowd_dropout=0.0,
         anchor_sizes=((36, 54, 76),),
         short_side=None,
         anchors_per_level=400,
@@ -199,7 +216,9 @@ PRESETS = {
         warmup_steps=20,
         crop=None,
         zoom=1.0,
+        stretch=1.0,
         colour_jitter=0.0,
+        recolour=0.0,
         pastes=0,
         blend=0.0,
     ),

@@ -26,12 +26,16 @@ _CROPS_ON_PEOPLE = 0.85  # the rest fall anywhere, so that all of the background
 _LEAST_IN_CROP = 0.4  # of a person's visible part; with less, the person is an ignore region
 
 
-def resize(image: Image.Image, config: Config, zoom: float = 1.0) -> tuple[Image.Image, Array]:
+def resize(
+    image: Image.Image, config: Config, zoom: float = 1.0, stretch: float = 1.0
+) -> tuple[Image.Image, Array]:
     """The image at the model's scale, and the four factors that take a box there."""
     scale = config.scale
     if config.short_side is not None:
         scale *= min(config.short_side / min(image.size), config.long_side / max(image.size))
-    width, height = (max(round(side * scale * zoom), 1) for side in image.size)
+    width, height = (
+        max(round(side * scale * zoom), 1) for side in (image.width * stretch, image.height)
+    )
     factors = np.array([width / image.width, height / image.height] * 2)
     return image.resize((width, height), Image.Resampling.BILINEAR), factors
 
@@ -113,6 +117,8 @@ class Samples(torch.utils.data.Dataset[Sample]):
             if other.size == image.size:
                 image = Image.blend(image, other, random.uniform(0.4, 0.6))
                 people, ignore = np.r_[people, more_people], np.r_[ignore, more_ignore]
+        if config.recolour:  # last, so that pasted people do not stand out
+            image = _recoloured(image, config.recolour, random)
         target = Target.of(*(torch.tensor(b, dtype=torch.float32) for b in (people, ignore)))
         return Sample(to_tensor(image, config), target, faults)
 
@@ -135,8 +141,9 @@ class Samples(torch.utils.data.Dataset[Sample]):
     ) -> tuple[Image.Image, Array, Array]:
         config = self.config
         zoom = config.zoom ** random.uniform(-1, 1)
+        stretch = config.stretch ** random.uniform(-1, 1) if config.stretch > 1 else 1.0
         position, image = self._readable(position, faults)
-        image, factors = resize(image, config, zoom)
+        image, factors = resize(image, config, zoom, stretch)
         people, ignore = (b * factors for b in self.labels.in_image(self._positions[position]))
         frame = np.array([0, 0, *image.size])
         if config.clip:
@@ -159,6 +166,16 @@ class Samples(torch.utils.data.Dataset[Sample]):
 @functools.lru_cache(maxsize=2)
 def _shuffled(seed: int, epoch: int, size: int) -> Array:
     return np.random.default_rng([seed, 0, epoch]).permutation(size)
+
+
+def _recoloured(image: Image.Image, chance: float, random: np.random.Generator) -> Image.Image:
+    """In a small data set, the model would know each person by their clothes."""
+    if random.random() < chance:
+        image = Image.merge("RGB", [image.getchannel(c) for c in random.permutation(3).tolist()])
+    if random.random() < chance:
+        gamma = 1.8 ** random.uniform(-1, 0.6)
+        image = image.point(lambda level: round(255 * (level / 255) ** gamma))
+    return image
 
 
 def _crop(

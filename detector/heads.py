@@ -62,9 +62,13 @@ class AttributeHead(nn.Module):
         super().__init__()
         self.layers = two_layers(2 * features, width, 2)
 
-    def forward(self, pooled: Tensor, pooled_context: Tensor) -> Tensor:
-        """[R, C, P, P] from the feature maps and from their context, to raw [R, 2]."""
-        return self.layers(torch.cat([pooled, pooled_context], dim=1)).float()
+    def forward(self, pooled: Tensor, pooled_context: Tensor | None = None) -> Tensor:
+        """[R, C, P, P] from the feature maps and from their context, to raw [R, 2].
+
+        The two may come already joined, as [R, 2·C, P, P].
+        """
+        joined = pooled if pooled_context is None else torch.cat([pooled, pooled_context], dim=1)
+        return self.layers(joined).float()
 
     @staticmethod
     def targets(people: Tensor, matched: Tensor) -> Tensor:
@@ -86,9 +90,14 @@ class AttributeHead(nn.Module):
         return mean(density), mean(count)
 
     @staticmethod
-    def decode(outputs: Tensor) -> tuple[Tensor, Tensor]:
-        """Density and count for `ma_nms`, which would read a count of 0.97 as 0."""
-        return outputs[:, 0].clamp(0, MAX_DENSITY), outputs[:, 1].clamp(min=0).round()
+    def decode(outputs: Tensor, margin: float | None = None) -> tuple[Tensor, Tensor]:
+        """Density and count for `ma_nms`. The count is rounded, since the rule reads 0.97 as 0.
+
+        A `margin` is added to the density, to allow for loose boxes, and taken from an unrounded
+        count. A box then gets one mild hit for each neighbour that it may have, and no spare one.
+        """
+        density, count = outputs[:, 0] + (margin or 0), outputs[:, 1].clamp(min=0)
+        return density.clamp(0, MAX_DENSITY), count.round() if margin is None else count - margin
 
 
 class NearbyHead(nn.Module):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import timm
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import binary_cross_entropy_with_logits, smooth_l1_loss
+from torch.nn.functional import binary_cross_entropy_with_logits, dropout, smooth_l1_loss
 from torchvision.ops import FeaturePyramidNetwork, clip_boxes_to_image
 from torchvision.ops.feature_pyramid_network import LastLevelMaxPool
 
@@ -28,7 +28,12 @@ class _Sample(NamedTuple):
     foreground: Tensor
     people: Tensor
     attributes: Tensor
-    neighbours: Tensor
+
+
+def _widened(boxes: Tensor, times: float) -> Tensor:
+    left, top, right, bottom = boxes.unbind(dim=1)
+    margin = (right - left) * (times - 1) / 2
+    return torch.stack([left - margin, top, right + margin, bottom], dim=1)
 
 
 def _flat(name: str) -> str:
@@ -80,9 +85,19 @@ class CrowdRCNN(nn.Module):
         self.levels = [str(stride) for stride in config.strides]
         features = config.channels * config.pool_size**2
         self.box_head = two_layers(features, config.head_width, 5)  # a logit and four deltas
-        self.context = ContextModule(config.channels, config.context_dilation)
-        self.attribute_head = AttributeHead(features, config.head_width)
-        self.nearby_head = NearbyHead(features, config.head_width)
+        narrow = config.crowd_channels or config.channels
+        self.narrow = (
+            nn.Conv2d(config.channels, narrow, 1) if config.crowd_channels else nn.Identity()
+        )
+        initialise(self.narrow)
+        self.context = ContextModule(narrow, config.context_dilation)
+        patch, width = narrow * config.pool_size**2, config.crowd_width or config.head_width
+        self.attribute_head = AttributeHead(patch, width)
+        self.nearby_head = (
+            NearbyHead(2 * patch, width)
+            if config.crowd_crop
+            else NearbyHead(features, config.head_width)
+        )
         if config.pretrained:
             self._freeze_early_layers()
         self.train()
@@ -117,8 +132,24 @@ class CrowdRCNN(nn.Module):
         proposals, losses = self.rpn(images, maps, targets)
         return maps[: len(self.levels)], proposals, losses
 
-    def _pooled_context(self, maps: list[Tensor], boxes: list[Tensor]) -> Tensor:
-        return pool([self.context(each) for each in maps], boxes, self.config)
+    def _crowd_boxes(self, deltas: Tensor, proposals: Tensor) -> Tensor:
+        """The boxes that the crowd heads look at."""
+        if not self.config.crowd_crop:
+            return proposals
+        boxes = decode(deltas.detach(), proposals)
+        # A diverging run gives NaN, at which RoIAlign would read outside the map.
+        return boxes.where((boxes[:, 2:] - boxes[:, :2] >= 1).all(dim=1, keepdim=True), proposals)
+
+    def _with_context(self, level: Tensor) -> Tensor:
+        narrowed = self.narrow(level)
+        return torch.cat([narrowed, self.context(narrowed)], dim=1)
+
+    def _crowd_features(self, maps: list[Tensor], boxes: list[Tensor]) -> Tensor:
+        """[R, 2·C, P, P]: each box's narrowed features, and then its context."""
+        if self.config.crowd_crop:
+            boxes = [_widened(own, self.config.crowd_crop) for own in boxes]
+        features = pool(maps, boxes, self.config, self._with_context)
+        return dropout(features, self.config.crowd_dropout, self.training)
 
     def _sample(self, proposals: Tensor, targets: list[Target]) -> list[_Sample]:
         config, offered, matches, samples = self.config, [], [], []
@@ -139,7 +170,6 @@ class CrowdRCNN(nn.Module):
                     foreground=boxes[foreground],
                     people=target.people[person],
                     attributes=target.attributes[person],
-                    neighbours=NearbyHead.targets(target.people, boxes[foreground]),
                 )
             )
         return samples
@@ -161,15 +191,25 @@ class CrowdRCNN(nn.Module):
         batch = _Sample(*map(torch.cat, zip(*samples, strict=True)))
         pooled = pool(maps, [each.boxes for each in samples], self.config)
         rows = true_rows(batch.is_foreground, torch.arange(len(batch.people), device=pooled.device))
-        losses |= self._box_losses(self.box_head(pooled).float(), batch, rows)
+        outputs = self.box_head(pooled).float()
+        losses |= self._box_losses(outputs, batch, rows)
 
-        pooled = pooled[rows]
-        context = self._pooled_context(maps, [each.foreground for each in samples])
+        read = self._crowd_boxes(outputs[rows, 1:], batch.foreground)
+        boxes = list(read.split([len(each.people) for each in samples]))
+        features = self._crowd_features(maps, boxes)
         density, count = AttributeHead.losses(
-            self.attribute_head(pooled, context), batch.attributes, self.config.density_quantile
+            self.attribute_head(features),
+            batch.attributes,
+            self.config.density_quantile,
         )
+        neighbours = [
+            NearbyHead.targets(target.people, own)
+            for target, own in zip(targets, boxes, strict=True)
+        ]
         overlap, nearby = NearbyHead.losses(
-            self.nearby_head(pooled), batch.neighbours, len(batch.boxes)
+            self.nearby_head(features if self.config.crowd_crop else pooled[rows]),
+            torch.cat(neighbours),
+            len(batch.boxes),
         )
         return losses | {
             "density": self.config.density_weight * density,
@@ -188,15 +228,32 @@ class CrowdRCNN(nn.Module):
         pooled = pool(maps, [proposals], self.config)
         outputs = self.box_head(pooled).float()
         rows = (outputs[:, 0].sigmoid() > min_score).nonzero()[:, 0]
-        pooled, outputs, chosen = pooled[rows], outputs[rows], proposals[rows]
-        boxes = decode(outputs[:, 1:], chosen)
+        outputs = outputs[rows]
+        boxes = decode(outputs[:, 1:], proposals[rows])
         boxes = clip_boxes_to_image(boxes, size[::-1]) if self.config.clip else boxes
         found = {"boxes": boxes, "scores": outputs[:, 0].sigmoid()}
+        if not heads:
+            return found
+        read = self._crowd_boxes(outputs[:, 1:], proposals[rows])
+        return found | self.attributes(maps, pooled, rows, read, boxes, heads)
+
+    def attributes(
+        self,
+        maps: list[Tensor],
+        pooled: Tensor,
+        rows: Tensor,
+        read: Tensor,
+        boxes: Tensor,
+        heads: tuple[str, ...],
+    ) -> dict[str, Tensor]:
+        """What `heads` say of the final `boxes`, which are `rows` of the `pooled` proposals."""
+        found, crops, margin = {}, self.config.crowd_crop, self.config.crowd_margin
+        if "attb" in heads or crops:
+            features = self._crowd_features(maps, [read])
         if "attb" in heads:
-            predicted = self.attribute_head(pooled, self._pooled_context(maps, [chosen]))
-            found["density"], found["count"] = AttributeHead.decode(predicted)
+            predicted = self.attribute_head(features)
+            found["density"], found["count"] = AttributeHead.decode(predicted, margin)
         if "noh" in heads:
-            found["overlap"], found["nearby"] = NearbyHead.decode(
-                self.nearby_head(pooled), chosen, boxes
-            )
+            predicted = self.nearby_head(features if crops else pooled[rows])
+            found["overlap"], found["nearby"] = NearbyHead.decode(predicted, read, boxes)
         return found

@@ -22,7 +22,7 @@ timm = pytest.importorskip("timm")
 from torchvision.models.detection._utils import BoxCoder  # noqa: E402
 from torchvision.ops import MultiScaleRoIAlign  # noqa: E402
 
-from crowdnms.detector import PRESETS, load, proposals, train, training  # noqa: E402
+from crowdnms.detector import PRESETS, checkpoint, load, proposals, train, training  # noqa: E402
 from crowdnms.detector.data import Faults, Samples, to_tensor  # noqa: E402
 from crowdnms.detector.deltas import decode, encode  # noqa: E402
 from crowdnms.detector.model import CrowdRCNN  # noqa: E402
@@ -111,7 +111,8 @@ class Waits(torch.overrides.TorchFunctionMode):
         return function(*arguments, **options)
 
 
-def test_a_pass_waits_four_times_whatever_its_images(monkeypatch):
+@pytest.mark.parametrize("crop", [None, 2.0])
+def test_a_pass_waits_four_times_whatever_its_images(monkeypatch, crop):
     def on_the_device(boxes, *arguments, greedy_nms=proposals.greedy_nms, **options):
         assert (boxes.ndim, options["check_values"]) == (3, False)  # then it never waits
         with torch._C.DisableTorchFunction():
@@ -119,7 +120,7 @@ def test_a_pass_waits_four_times_whatever_its_images(monkeypatch):
 
     monkeypatch.setattr(proposals, "greedy_nms", on_the_device)
     config = PAPER.changed(backbone="resnet10t", channels=8, head_width=8, quality_scores=True)
-    trainer = Trainer(CrowdRCNN(config), torch.device("cpu"), 1)
+    trainer = Trainer(CrowdRCNN(config.changed(crowd_crop=crop)), torch.device("cpu"), 1)
     one_pass = torch.rand(3, 3, 64, 64), [Target.of(BOXES / 4, BOXES[:1])] * 3
     with Waits() as waits:
         trainer.find_gradients([one_pass] * 2)
@@ -154,16 +155,21 @@ quality_scores density_weight density_quantile count_weight nearby_weight optimi
 weight_decay max_gradient_norm steps warmup_steps milestones batch_size images_per_pass seed crop
 zoom colour_jitter pastes blend
 """
+VERSION_2_FIELDS = VERSION_1_FIELDS + "pool_aligned pixel_mean pixel_std skip_empty_images"
+OLD_TINY = PRESETS["tiny"].changed(
+    crowd_channels=None, crowd_width=None, crowd_crop=None, crowd_margin=None
+)
 
 
-def save_as_version_1(contents):
-    config = {name: contents["config"][name] for name in VERSION_1_FIELDS.split()}
-    torch.save(contents | {"format_version": 1, "config": config}, "run/checkpoint.pt")
+def save_as(version, contents):
+    names = {1: VERSION_1_FIELDS, 2: VERSION_2_FIELDS}[version].split()
+    config = {name: contents["config"][name] for name in names}
+    torch.save(contents | {"format_version": version, "config": config}, "run/checkpoint.pt")
 
 
-def write_version_1():
-    """A run as version 1 saved it after one step, with weights that come from a seed."""
-    config = PRESETS["tiny"].changed(
+def write_old(version):
+    """A run as that version saved it after one step, with weights that come from a seed."""
+    config = OLD_TINY.changed(
         backbone=HALVES,
         strides=(8, 16),
         anchor_sizes=((36,), (76,)),
@@ -181,26 +187,46 @@ def write_version_1():
             tensor.copy_(torch.tensor(random.normal(0, spread, tensor.shape)))
         else:
             tensor.fill_(name.endswith(("weight", "running_var")))
-    save_as_version_1(contents)
+    contents["model"]["attribute_head.layers.5.bias"] += torch.tensor([0.4, 1.3])  # clear of 0
+    save_as(version, contents)
 
 
-def test_a_version_1_checkpoint_predicts_and_resumes_as_it_did():
-    """The expected values come from the code that wrote version 1, at commit 8c4f5cc."""
-    write_version_1()
+# From the code that wrote each version, at commits 8c4f5cc and fb52588: the best box with its
+# score and overlap, the mean of each other attribute, and the loss of the next step.
+OLD_RESULTS = {
+    1: ([112.18, 58.438, 132.766, 113.042], [0.4966, 0.50268], [0.39591, 1, 0.04307], 3.17475),
+    2: ([107.945, 63.631, 131.32, 118.181], [0.49793, 0.50109], [0.39755, 1, 0.0515], 3.05246),
+}
+
+
+@pytest.mark.parametrize("version", OLD_RESULTS)
+def test_an_old_checkpoint_predicts_and_resumes_as_it_did(version):
+    box, score_and_overlap, means, loss = OLD_RESULTS[version]
+    write_old(version)
     detector = load("run")
     found = detector.candidates("c.png")
     best = found["scores"].argmax()
-    assert_allclose(found["boxes"][best], [112.18, 58.438, 132.766, 113.042], atol=0.01)
-    assert_allclose([found["scores"][best], found["overlap"][best]], [0.4966, 0.50268], atol=1e-4)
+    assert_allclose(found["boxes"][best], box, atol=0.01)
+    assert_allclose([found["scores"][best], found["overlap"][best]], score_and_overlap, atol=1e-4)
+    assert_allclose([found[n].mean() for n in ("density", "count", "nearby")], means, atol=1e-4)
     run("train a.odgt . --out run --resume --steps 2")
     step = json.loads(Path("run/log.jsonl").read_text().splitlines()[-1])
-    assert step["loss"] == pytest.approx(4.82236, rel=1e-3)
+    assert step["loss"] == pytest.approx(loss, rel=1e-3)
     assert load("run").model.config == dataclasses.replace(detector.model.config, steps=2)
 
 
-def test_a_version_1_run_resumes_under_its_preset():
-    config, labels = PRESETS["tiny"].changed(steps=1), read_labels("a.odgt")
+@pytest.mark.parametrize("version", OLD_RESULTS)
+def test_an_old_run_resumes_under_its_settings(version):
+    config, labels = OLD_TINY.changed(steps=1), read_labels("a.odgt")
     train(labels, ".", "run", config, progress=False)
-    save_as_version_1(torch.load("run/checkpoint.pt"))
+    save_as(version, torch.load("run/checkpoint.pt"))
+    with pytest.raises(ValueError, match="has crowd_channels=None, not 12"):
+        train(labels, ".", "run", PRESETS["tiny"], resume=True, progress=False)
     train(labels, ".", "run", config.changed(steps=2), resume=True, progress=False)
     assert torch.load("run/checkpoint.pt")["step"] == 2
+
+
+@pytest.mark.parametrize("version", OLD_RESULTS)
+def test_no_setting_that_an_old_version_lacks_takes_a_new_default(version):
+    stored = {1: VERSION_1_FIELDS, 2: VERSION_2_FIELDS}[version].split()
+    assert sorted([*stored, *checkpoint._IMPLIED[version]]) == sorted(dataclasses.asdict(PAPER))

@@ -96,7 +96,8 @@ def test_the_detector_and_both_heads_learn(run):
 
 
 def test_a_killed_run_resumes_to_the_same_weights(run):
-    command = f"{TRAIN} --steps 24 --checkpoint-every 4 --out"
+    chance = "--set crowd_dropout=0.3 --set stretch=1.2 --set recolour=0.5"
+    command = f"{TRAIN} {chance} --steps 24 --checkpoint-every 4 --out"
     with subprocess.Popen(
         [sys.executable, "-m", "crowdnms", *command.split(), "killed"]
     ) as process:
@@ -305,7 +306,7 @@ def test_bad_checkpoints(run):
     torch.save({"format_version": 1, "config": Trap(), "model": {}}, "trap.pt")
     assert "trap.pt: is cut off, or is not" in run("predict trap.pt set", 1)
     assert not Path("sprung").exists()
-    torch.save({"format_version": 3, "config": {}, "model": {}}, "new.pt")
+    torch.save({"format_version": 4, "config": {}, "model": {}}, "new.pt")
     assert "upgrade crowdnms" in run("predict new.pt set", 1)
     torch.save(
         {"format_version": 1, "config": {"backbone": "hf-hub:a/resnet18"}, "model": {}}, "hub.pt"
