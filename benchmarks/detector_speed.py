@@ -1,17 +1,52 @@
 """Whole-detector frames per second for each method, with the heads' and the NMS's cost apart."""
 
 import argparse
-import functools
+import time
 from pathlib import Path
+from statistics import median
+from typing import Any
+from unittest import mock
 
 import torch
 from harness import describe_machine, method_job, time_jobs
+from PIL import Image
 
 from crowdnms._options import METHODS
 from crowdnms.cli.common import format_table
-from crowdnms.detector import load
+from crowdnms.detector import Detector, load
 from crowdnms.detector.inference import HEADS, MIN_SCORE
 from crowdnms.evaluation.images import list_images, open_image
+
+
+def time_heads(
+    detector: Detector, images: list[Image.Image], rounds: int
+) -> tuple[float, dict[tuple[str, ...], float]]:
+    """Seconds of a frame with no head, and what each choice of heads adds.
+
+    A head costs less than frames vary, so it is timed where it runs, and not as a difference.
+    """
+    model, attributes = detector.model, detector.model.attributes
+    device = next(model.parameters()).device
+    plain: list[float] = []
+    added: dict[tuple[str, ...], list[float]] = {heads: [] for heads in HEADS.values() if heads}
+
+    def now() -> float:
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        return time.perf_counter()
+
+    def timed_attributes(*arguments: Any) -> Any:
+        start, found = now(), attributes(*arguments)
+        added[arguments[-1]].append(now() - start)
+        return found
+
+    with mock.patch.object(model, "attributes", timed_attributes):
+        for image in images * rounds:
+            start, _ = now(), detector.candidates(image, ())
+            plain.append(now() - start)
+            for heads in added:
+                detector.candidates(image, heads)
+    return median(plain), {(): 0.0} | {heads: median(own) for heads, own in added.items()}
 
 
 def main() -> None:
@@ -19,26 +54,23 @@ def main() -> None:
     parser.add_argument("checkpoint", type=Path)
     parser.add_argument("images", type=Path)
     parser.add_argument("--device")
+    parser.add_argument("--rounds", type=int, default=10)
     arguments = parser.parse_args()
     detector, paths = load(arguments.checkpoint, arguments.device), list_images(arguments.images)
-    images = [(open_image(path),) for path in paths[:: max(len(paths) // 6, 1)]]
-    frames = [detector.candidates(*image) for image in images]
+    images = [open_image(path) for path in paths[:: max(len(paths) // 6, 1)]]
+    frames = [detector.candidates(image) for image in images]
     device = next(detector.model.parameters()).device
     print(
         torch.cuda.get_device_name(device) if device.type == "cuda" else describe_machine(),
         end="\n\n",
     )
 
-    # Methods that need the same heads share one timing, so noise cannot reorder them.
-    networks = {
-        str(h): (functools.partial(detector.candidates, heads=h), images) for h in HEADS.values()
-    }
-    network = time_jobs(networks, 3, rounds=5)
+    network, added = time_heads(detector, images, arguments.rounds)
     options = {"score_threshold": MIN_SCORE, "max_detections": 100}
     nms = time_jobs({name: method_job(name, frames, **options) for name in METHODS})
-    plain, rows = network["()"] + nms["greedy"], []
+    plain, rows = network + nms["greedy"], []
     for name, heads in HEADS.items():
-        frame, head = network[str(heads)] + nms[name], network[str(heads)] - network["()"]
+        frame, head = network + added[heads] + nms[name], added[heads]
         costs = f"{head * 1e3:.1f}", f"{nms[name] * 1e3:.3f}", f"{nms[name] / frame:.3%}"
         rows.append([name, f"{1 / frame:.2f}", f"{plain / frame - 1:+.1%}", *costs])
     print(
