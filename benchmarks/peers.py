@@ -1,6 +1,11 @@
-"""Other libraries' NMS, each on the input that it is fastest with, converted before the timing."""
+"""Other libraries' NMS, each on the input that it is fastest with, converted before the timing.
+
+OpenVINO is in no extra, since it brings a package that reports usage. Install it without that:
+pip install --no-deps openvino
+"""
 
 import functools
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -40,6 +45,35 @@ def _onnx_session() -> Any:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     return onnxruntime.InferenceSession(model.SerializeToString(), options)
+
+
+def _openvino_nms(threshold: float, limit: int | None) -> Form:
+    """Compiled once, for any number of boxes. It is handed the arrays' own memory."""
+    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # even if it is installed
+    try:
+        import openvino
+    except ImportError:
+        raise SystemExit("the fastest peer is missing: pip install --no-deps openvino") from None
+    ops = openvino.opset13
+    boxes, scores = ops.parameter([1, -1, 4], np.float32), ops.parameter([1, 1, -1], np.float32)
+    numbers = np.int64([limit or 2**24]), np.float32([threshold]), np.float32([-1])
+    nms = ops.non_max_suppression(
+        boxes, scores, *map(ops.constant, numbers), sort_result_descending=False, output_type="i32"
+    )
+    settings = {"INFERENCE_NUM_THREADS": 1, "INFERENCE_PRECISION_HINT": "f32"}
+    settings["ENABLE_CPU_PINNING"] = False  # or it would bind our thread to one core
+    model = openvino.Model([nms.output(0)], [boxes, scores])
+    request = openvino.Core().compile_model(model, "CPU", settings).create_infer_request()
+    infer = openvino._pyopenvino.InferRequest.infer  # without the Python that converts inputs
+
+    def run(inputs: dict[int, Any]) -> Any:
+        return next(iter(infer(request, inputs, True, True).values()))[:, 2]
+
+    def tensors(frame: Frame) -> tuple[Any, ...]:
+        arrays = frame["boxes"][None], frame["scores"][None, None]
+        return ({n: openvino.Tensor(each, shared_memory=True) for n, each in enumerate(arrays)},)
+
+    return run, tensors
 
 
 def _greedy_forms(threshold: float, limit: int | None, sample: Frame) -> Iterator[tuple[str, Form]]:
@@ -104,6 +138,7 @@ def _greedy_forms(threshold: float, limit: int | None, sample: Frame) -> Iterato
 
     if sample["boxes"].dtype == np.float32:
         yield "onnxruntime", (_onnx_session().run, feeds)
+        yield "OpenVINO", _openvino_nms(threshold, limit)
 
 
 def _fastest(forms: Sequence[Form], frames: Sequence[Frame]) -> Job:
