@@ -44,12 +44,16 @@ struct Boxes {
     return inter / (is_ios ? min(area, b_area) : (area + b_area) - inter);
   }
 
-  // Two boxes can reach the gate only if their cores meet (docs/architecture.md has the proof).
-  // Boxes so small that their IoU may underflow stay whole.
-  CROWDNMS_INLINE Boxes core(T shrink) const {
+  // False for boxes so small that their IoU may underflow. No bound on where they hit is safe.
+  CROWDNMS_INLINE Mask<V> is_sizeable() const {
     constexpr T kTiny = std::numeric_limits<T>::min() * T(0x1p44);
+    return min(min(width(), height()), area()) > kTiny;
+  }
+
+  // Two boxes can reach the gate only if their cores meet (docs/architecture.md has the proof).
+  CROWDNMS_INLINE Boxes core(T shrink) const {
     V w = width(), h = height();
-    V margin = select(min(min(w, h), w * h) > kTiny, splat(shrink), V{});
+    V margin = select(is_sizeable(), splat(shrink), V{});
     return {x1 + margin * w, y1 + margin * h, x2 - margin * w, y2 - margin * h};
   }
 };

@@ -45,8 +45,15 @@ int64_t suppress(const Image<T>& image, const Rule& rule, const Kept<T>& kept, c
   auto differs = [&](uint32_t row) { return image.classes[row] != image.classes[*rows]; };
   Image<T> own = image;
   if (own.classes && std::none_of(rows, rows + open.size, differs)) own.classes = nullptr;
-  if (own.classes || kept.groups || suits_regions(image, open.size, kept.capacity) ||
-      (open.lack_area && open.size > Tree<T>::kMostWithoutLevels))
+  if (own.classes || kept.groups || suits_regions(image, rule, open.size, kept.capacity))
+    return suppress_in_parts(own, rule, rows, open, kept, arena, poll);
+
+  if (GridLoop<T> loop(image, rule, arena); loop.run(rows, open.size, kept.capacity)) {
+    for (uint32_t at = 0; at < loop.sure_count; ++at)
+      kept.rows[at] = loop.sure[at], kept.scores[at] = image.scores[loop.sure[at]];
+    return loop.sure_count;
+  }
+  if (open.lack_area && open.size > Tree<T>::kMostWithoutLevels)
     return suppress_in_parts(own, rule, rows, open, kept, arena, poll);
 
   Loop<T> loop(image, rule, rows, open.size, arena, poll);
@@ -72,7 +79,7 @@ void describe_slot(Tree<T>& tree, uint32_t slot, uint32_t row, T gate, const Nei
   V most = highest(density);
   out.density[row] = most[0];
   out.partner[row] = lowest(select(density == most, partner, splat(kInfinity<T>)))[0];
-  out.count[row] = reduce(count, [](V a, V b) { return a + b; }, EachLane<V>{})[0];
+  out.count[row] = total(count)[0];
 }
 
 template <class T>
@@ -99,7 +106,7 @@ int64_t describe(const Image<T>& image, const Rule& given, const Neighbours<T>& 
 
 }  // namespace
 
-const Engines engines{{suppress<float>, describe<float>, find_candidates<float>},
-                      {suppress<double>, describe<double>, find_candidates<double>}};
+const Engines engines{
+    {suppress<float>, describe<float>}, {suppress<double>, describe<double>}, find_candidates};
 
 }  // namespace crowdnms::CROWDNMS_ISA

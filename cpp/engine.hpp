@@ -60,16 +60,15 @@ struct Neighbours {
 };
 
 // One image's [anchors, classes] scores from a one-stage head. One of the two strides is 1.
-template <class T>
 struct Head {
-  const T* scores;
+  enum Type { kFloat32, kFloat64, kFloat16, kBfloat16 } type;
+  const void* scores;
   int64_t anchors, classes, anchor_stride, class_stride;
 };
 
-template <class T>
 struct Candidate {
-  int64_t anchor, label;
-  T score;
+  uint32_t anchor, label;
+  double score;
 };
 
 // Called every millisecond or so of work. It throws to cancel the call.
@@ -80,12 +79,13 @@ template <class T>
 struct Engine {
   int64_t (*suppress)(const Image<T>&, const Rule&, const Kept<T>&, const Poll&);
   int64_t (*describe)(const Image<T>&, const Rule&, const Neighbours<T>&, const Poll&);
-  std::vector<Candidate<T>> (*find_candidates)(const Head<T>&, T threshold, bool multi_label);
 };
 
 struct Engines {
   Engine<float> float32;
   Engine<double> float64;
+  // It lists at most one more than kMaxBoxes.
+  std::vector<Candidate> (*find_candidates)(const Head&, double threshold, bool multi_label);
 };
 
 namespace baseline {

@@ -24,7 +24,7 @@ alignas(64) inline constexpr SetLanes kSetLanes;
 template <class M>
 CROWDNMS_INLINE uint32_t* append(uint32_t* out, uint32_t first, M mask) {
   uint32_t set = bits(mask);
-  store(out, load<Vec<uint32_t, kLanes<Lane<M>>>>(kSetLanes.lanes[set]) + first);
+  store(out, load<Vec<uint32_t, EachLane<M>::size()>>(kSetLanes.lanes[set]) + first);
   return out + kSetLanes.count[set];
 }
 

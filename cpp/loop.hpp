@@ -44,10 +44,13 @@ class Loop {
   // If so, every box is doubted, and `picks` lacks those that are still open.
   bool gave_up() const { return gave_up_; }
 
-  // Fills `picks`, and returns their number.
-  uint32_t run(int64_t limit) {
+  // Fills `picks`, and returns their number. Only a hard run can track leaders.
+  uint32_t run(int64_t limit, bool tracks_leaders = false) {
     limit = std::min<int64_t>(limit, size_);
     picks = arena_.take<Pick<T>>(limit);
+    if (tracks_leaders)
+      return rule_.metric == kIos ? pick_all<HardRule<T, true>, true>(limit)
+                                  : pick_all<HardRule<T, true>>(limit);
     if (rule_.metric == kIos)
       return rule_.kind == kHard ? pick_all<HardRule<T>, true>(limit)
                                  : pick_all<DecayRule<T>, true>(limit);
@@ -58,28 +61,24 @@ class Loop {
                                   : pick_all<DecayRule<T>>(limit);
   }
 
-  // Calls found(pack, lanes) with the boxes, open or not, that reach N_t with the one in `own`.
-  template <class Found>
-  void for_each_neighbour(uint32_t own, Found found) {
-    const Boxes<T> box = tree.box(own);
-    const V gate = splat(T(rule_.gate));
-    const bool is_ios = rule_.metric == kIos;
-    tree.template for_each_near<false>(
-        own, [=](const Pack<T>& pack, size_t number) __attribute__((always_inline)) {
-          const V inter = box.intersection(pack.boxes);
-          const V u = box.overlap(inter, box.area(), pack.boxes.area(), is_ios);
-          found(number, bits((inter > 0) & (u >= gate)));
-        });
-  }
+  // The row of the pick that closed this slot, which may be its own.
+  uint32_t leader_of(uint32_t slot) const { return states_[slot / W][slot % W]; }
 
  private:
   // Doubted picks remove nothing, so a pile of them would be quadratic. The loop gives up once they
   // are the most of its picks and have cost too much.
   __attribute__((noinline)) void spread_doubt(uint32_t own, uint32_t picked) {
+    const Boxes<T> box = tree.box(own);
+    const V gate = splat(T(rule_.gate));
+    const bool is_ios = rule_.metric == kIos;
     size_t pairs = 0;
-    for_each_neighbour(own, [&pairs, doubts = doubts_](size_t pack, uint32_t lanes) {
-      doubts[pack] |= lanes, pairs += W;
-    });
+    auto spread = [=, &pairs, doubts = doubts_](const Pack<T>& pack, size_t number)
+                      __attribute__((always_inline)) {
+                        const V inter = box.intersection(pack.boxes);
+                        const V u = box.overlap(inter, box.area(), pack.boxes.area(), is_ios);
+                        doubts[number] |= bits((inter > 0) & (u >= gate)), pairs += W;
+                      };
+    tree.template for_each_near<false>(own, spread);  // closed boxes too
     doubted_pairs_ += pairs, ++doubted_picks_;
     gave_up_ = doubted_pairs_ > kDoubtBudget * size_ && doubted_picks_ > picked / 2;
     if (gave_up_) std::fill_n(doubts_, tree.pack_count(), 0xff);
@@ -91,10 +90,13 @@ class Loop {
     const T n_t = rule_.gate;
     const T* gates = rule_.adaptive_gate ? image_.density : nullptr;
     Weigher weigher(image_, rule_);
-    V* states = Weigher::kHasState ? arena_.take<V>(tree.pack_count()) : nullptr;
+    V* states = states_ = Weigher::kHasState ? arena_.take<V>(tree.pack_count()) : nullptr;
     for (uint32_t pack = 0; states && pack < tree.pack_count(); ++pack) {
       auto row_of = [&](size_t lane) { return rows[pack * W + lane]; };
-      states[pack] = image_.count ? gather(image_.count, row_of) : V{};
+      if constexpr (Weigher::kRescores)
+        states[pack] = image_.count ? gather(image_.count, row_of) : V{};
+      else  // each box leads itself until it is hit
+        states[pack] = generate<V>(row_of);
     }
 
     for (uint32_t count = 0;;) {
@@ -122,6 +124,8 @@ class Loop {
           V lowered = select(hit, score * weight, score);
           pack.score = select(lowered > score_floor, lowered, closed);
         } else {
+          if constexpr (Weigher::kHasState)
+            states[number] = select(hit & (pack.score > closed), row, states[number]);
           pack.score = select(hit | (pack.row == row), closed, pack.score);
         }
       };
@@ -133,6 +137,7 @@ class Loop {
   const Rule& rule_;
   uint32_t size_;
   Arena& arena_;
+  V* states_ = nullptr;
   uint8_t* doubts_ = nullptr;  // a bit for each slot
   bool* unsure_ = nullptr;
   size_t doubted_pairs_ = 0, doubted_picks_ = 0;

@@ -9,6 +9,13 @@
 
 namespace crowdnms {
 
+template <class T>
+std::array<T, 2> ends_of(const T* box, int axis, int box_format) {
+  const T point = box[axis], other = box[axis + 2];
+  if (box_format == kCxcywh) return {point - other / 2, point + other / 2};
+  return {point, box_format == kXywh ? point + other : other};
+}
+
 // Sums are taken from the leader's box and score, so that they stay small and a lone box is exact.
 template <class T>
 void average_groups(const Image<T>& image, const Kept<T>& kept, int64_t count, T* out) {
@@ -30,10 +37,8 @@ void average_groups(const Image<T>& image, const Kept<T>& kept, int64_t count, T
 template <class T>
 void unite_groups(const Image<T>& image, int box_format, const Kept<T>& kept, int64_t count,
                   T* out) {
-  auto ends = [&](size_t row, int axis) -> std::array<T, 2> {
-    const T point = image.boxes[4 * row + axis], other = image.boxes[4 * row + axis + 2];
-    if (box_format == kCxcywh) return {point - other / 2, point + other / 2};
-    return {point, box_format == kXywh ? point + other : other};
+  auto ends = [&](size_t row, int axis) {
+    return ends_of(image.boxes + 4 * row, axis, box_format);
   };
   std::vector<std::array<T, 2>> hulls(2 * count);
   for (int64_t at = 0; at < 2 * count; ++at) hulls[at] = ends(kept.rows[at / 2], at % 2);

@@ -3,9 +3,8 @@
 #pragma once
 
 #include <cmath>
-#include <numeric>
+#include <vector>
 
-#include "arena.hpp"
 #include "input.hpp"
 #include "threads.hpp"
 
@@ -15,7 +14,7 @@ template <class T>
 class Regions {
   using V = Vec<T>;
   static constexpr double kLeastCores = 12;    // side by side in a region, or too many are shared
-  static constexpr uint32_t kMostSteps = 256;  // on an axis, so that a step fits a byte
+  static constexpr uint32_t kMostSteps = 256;  // on an axis
   static constexpr uint32_t kSamples = 128;
 
   struct Axis {
@@ -27,43 +26,40 @@ class Regions {
     }
   };
 
-  // Some of the rows, by region.
-  struct Share {
-    std::vector<uint32_t> starts;
-    std::unique_ptr<uint32_t[]> rows;
-  };
+  using Lists = std::vector<std::vector<uint32_t>>;  // some of the rows, by region
 
  public:
   // Calls note_shared(row) for each row of several regions. Each `round` puts the cuts elsewhere.
   template <class NoteShared>
-  Regions(const Image<T>& image, const Rule& rule, const uint32_t* rows, uint32_t size, int round,
-          const Poll& poll, NoteShared note_shared) {
-    fit_grid(image, rule, rows, size, round);
+  Regions(const Image<T>& image, const Rule& rule, const uint32_t* rows, uint32_t size,
+          uint32_t region_size, int round, const Poll& poll, NoteShared note_shared) {
+    fit_grid(image, rule, rows, size, region_size, round);
     if (count() == 1) return;
     shares_.resize(std::min<uint32_t>(image.threads, 1 + size / (8 * image.region_size)));
     parallel_for(shares_.size(), image.threads, poll, [&](size_t number, const Poll&) {
-      const size_t begin = size * number / shares_.size(),
-                   end = size * (number + 1) / shares_.size();
-      distribute(image, rule, rows + begin, end - begin, shares_[number], note_shared);
+      const size_t begin = size * number / shares_.size();
+      const size_t end = size * (number + 1) / shares_.size();
+      shares_[number] = distribute(image, rule, rows + begin, end - begin, note_shared);
     });
-    for (const Share& share : shares_)
-      if (!share.rows) x_.steps = y_.steps = 1;
+    for (const Lists& share : shares_)
+      if (share.empty()) x_.steps = y_.steps = 1;
   }
 
   // 1 if cutting would not pay.
   uint32_t count() const { return x_.steps * y_.steps; }
 
-  std::vector<uint32_t> rows_of(uint32_t region) const {
-    std::vector<uint32_t> rows;
-    for (const auto& [starts, all] : shares_)
-      rows.insert(rows.end(), &all[starts[region]], &all[starts[region + 1]]);
+  // They ascend, if the rows given did.
+  std::vector<uint32_t> take_rows(uint32_t region) {
+    std::vector<uint32_t> rows = std::move(shares_[0][region]);
+    for (size_t share = 1; share < shares_.size(); ++share)
+      rows.insert(rows.end(), shares_[share][region].begin(), shares_[share][region].end());
     return rows;
   }
 
  private:
   // From a sample's quantiles, so that outliers do no harm.
   void fit_grid(const Image<T>& image, const Rule& rule, const uint32_t* rows, uint32_t size,
-                int round) {
+                uint32_t region_size, int round) {
     uint32_t sample[kSamples];
     for (uint32_t i = 0; i < kSamples; ++i) sample[i] = sample_of(rows, size, i);
     T columns[4][kSamples];
@@ -81,7 +77,7 @@ class Regions {
       const double steps = extent(axis) / (kLeastCores * columns[2 + axis][kSamples / 2]);
       return steps > 1 ? std::min(steps, 1e9) : 1;
     };
-    const double wanted = double(size) / image.region_size;
+    const double wanted = double(size) / region_size;
     const double thinning = std::min(std::sqrt(wanted / (most(0) * most(1))), 1.0);
     auto fit = [&](int axis) -> Axis {
       const double steps =
@@ -93,45 +89,38 @@ class Regions {
     x_ = fit(0), y_ = fit(1);
   }
 
-  // Leaves `share` without rows if too many are shared.
+  // Returns no lists if too many rows are shared.
   template <class NoteShared>
-  void distribute(const Image<T>& image, const Rule& rule, const uint32_t* rows, uint32_t size,
-                  Share& share, NoteShared note_shared) const {
+  Lists distribute(const Image<T>& image, const Rule& rule, const uint32_t* rows, uint32_t size,
+                   NoteShared note_shared) const {
     const Axis x = x_, y = y_;
-    Arena arena;
-    uint32_t* places = arena.take<uint32_t>(size + kLanes<T>);  // first and last x and y step
-    for_each_vector(image, rule, rows, size, [&](uint32_t at, const Boxes<T>& box, uint32_t) {
+    Lists lists(count());
+    for (auto& list : lists) list.reserve(size / count() * 3 / 2);
+    int64_t spare = size / 2;  // further copies of shared rows
+    auto add = [&](uint32_t at, const Boxes<T>& box, uint32_t lanes) {
       const Boxes<T> core = box.core(rule.shrink);
-      store(places + at, x.step_of(core.x1) | y.step_of(core.y1) << 8 | x.step_of(core.x2) << 16 |
-                             y.step_of(core.y2) << 24);
-    });
-    // Each row goes to its first region without a branch, and the few shared ones to their others.
-    auto first_of = [=](uint32_t place) { return (place >> 8 & 255) * x.steps + (place & 255); };
-    auto for_each_other = [=](uint32_t place, auto visit) __attribute__((always_inline)) {
-      for (uint32_t v = place >> 8 & 255, u = (place & 255) + 1; v <= place >> 24;
-           ++v, u = place & 255)
-        for (; u <= (place >> 16 & 255); ++u) visit(v * x.steps + u);
+      const auto left = x.step_of(core.x1), right = x.step_of(core.x2);
+      const auto top = y.step_of(core.y1), bottom = y.step_of(core.y2);
+      const auto first = top * int32_t(x.steps) + left;
+      const uint32_t shared = bits((left != right) | (top != bottom));
+      for (uint32_t lane = 0; lane < lanes; ++lane) {
+        const uint32_t row = rows[at + lane];
+        if (__builtin_expect(!(shared >> lane & 1), 1)) {
+          lists[first[lane]].push_back(row);
+        } else if (spare >= 0) {
+          note_shared(row), ++spare;
+          for (int32_t v = top[lane]; v <= bottom[lane]; ++v)
+            for (int32_t u = left[lane]; u <= right[lane]; ++u)
+              lists[v * x.steps + u].push_back(row), --spare;
+        }
+      }
     };
-    share.starts.resize(count() + 1);
-    uint32_t *starts = share.starts.data(), *shared = arena.take<uint32_t>(size + 1), *end = shared;
-    for (uint32_t at = 0; at < size; ++at)
-      ++starts[first_of(places[at])], *end = at, end += places[at] >> 16 != (places[at] & 0xffff);
-    uint32_t total = size;
-    for (const uint32_t* at = shared; at < end; ++at) {
-      for_each_other(places[*at], [&](uint32_t region) { ++starts[region], ++total; });
-      if (total > size + size / 2) return;
-    }
-    std::partial_sum(starts, starts + count() + 1, starts);
-    uint32_t* out = (share.rows = std::unique_ptr<uint32_t[]>(new uint32_t[total + 1])).get();
-    for (const uint32_t* at = shared; at < end; ++at) {
-      for_each_other(places[*at], [&](uint32_t region) { out[--starts[region]] = rows[*at]; });
-      note_shared(rows[*at]);
-    }
-    for (uint32_t at = size; at--;) out[--starts[first_of(places[at])]] = rows[at];
+    for_each_vector(image, rule, rows, size, add);
+    return spare >= 0 ? std::move(lists) : Lists{};
   }
 
   Axis x_, y_;
-  std::vector<Share> shares_;
+  std::vector<Lists> shares_;
 };
 
 }  // namespace crowdnms::CROWDNMS_ISA

@@ -9,10 +9,11 @@
 
 namespace crowdnms::CROWDNMS_ISA {
 
-template <class T>
+// Its state, if it has one, is the row that leads the box's group.
+template <class T, bool TracksLeaders = false>
 struct HardRule {
   using V = Vec<T>;
-  static constexpr bool kRescores = false, kHasState = false;
+  static constexpr bool kRescores = false, kHasState = TracksLeaders;
   HardRule(const Image<T>&, const Rule&) {}
   void keep(const Pick<T>&, const Boxes<T>&, const V*) {}
 };

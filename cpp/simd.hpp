@@ -113,15 +113,19 @@ CROWDNMS_INLINE V select(Mask<V> mask, V a, V b) {
 // Bit i is set where lane i of the mask is.
 template <class M>
 CROWDNMS_INLINE uint32_t bits(M mask) {
+  if constexpr (sizeof(M) < kVectorBytes) {  // 32-bit numbers beside doubles
+    return bits(__builtin_convertvector(mask, Vec<int64_t>));
+  } else {
 #ifdef CROWDNMS_X86
-  if constexpr (sizeof(Lane<M>) == 4) return CROWDNMS_X86(movemask_ps)((Vec<float>)mask);
-  return CROWDNMS_X86(movemask_pd)((Vec<double>)mask);
+    if constexpr (sizeof(Lane<M>) == 4) return CROWDNMS_X86(movemask_ps)((Vec<float>)mask);
+    return CROWDNMS_X86(movemask_pd)((Vec<double>)mask);
 #else
-  mask &= generate<M>([](size_t i) { return 1 << i; });
-  uint32_t result = 0;
-  for (uint32_t i = 0; i < kLanes<Lane<M>>; ++i) result += mask[i];
-  return result;
+    mask &= generate<M>([](size_t i) { return 1 << i; });
+    uint32_t result = 0;
+    for (uint32_t i = 0; i < kLanes<Lane<M>>; ++i) result += mask[i];
+    return result;
 #endif
+  }
 }
 
 // Lanes I... of a and b laid end to end.
@@ -143,6 +147,10 @@ CROWDNMS_INLINE V reduce(V v, F combine, std::index_sequence<I...> lanes) {
   } else {
     return reduce<2 * Step>(combine(v, shuffle<(I ^ Step)...>(v, v)), combine, lanes);
   }
+}
+template <class V>
+CROWDNMS_INLINE V total(V v) {
+  return reduce(v, [](V a, V b) { return a + b; }, EachLane<V>{});
 }
 template <class V>
 CROWDNMS_INLINE V lowest(V v) {

@@ -5,11 +5,11 @@ from typing import Any
 
 from numpy import ndarray
 
-from . import _host
+from . import _core, _host
 from ._arrays import NUMPY, Array, Library, is_tensor, is_traced
-from ._core import suppress
+from ._core import suppress_as_given
 from ._inputs import Columns
-from ._options import Labelling, Options, check_options, remembered_options
+from ._options import Labelling, Options, Setting, name_options
 from ._results import Detected, NMSResult
 
 _new_tuple = tuple.__new__  # NMSResult(...) takes twice as long
@@ -28,57 +28,29 @@ def library_of(boxes: Any) -> Library:
 
 
 def run(
-    method: str,
-    boxes: Any,
-    scores: Any,
-    density: Any = None,
-    count: Any = None,
-    nearby: Any = None,
-    classes: Any = None,
-    iou_threshold: Any = 0.5,
-    score_threshold: Any = None,
-    max_detections: Any = None,
-    box_format: Any = "xyxy",
-    backend: Any = None,
-    check_values: Any = True,
-    **own: Any,
+    setting: Setting, boxes: Any, scores: Any, density: Any, count: Any, nearby: Any, classes: Any
 ) -> NMSResult[Any]:
-    """Every call pays for the lines up to `suppress`, so they build no dictionary of their own."""
-    options, traced = None, type(boxes) is not ndarray and is_traced(boxes)
-    if not traced:
-        try:
-            options = remembered_options(
-                method, iou_threshold, score_threshold, max_detections, box_format, backend,
-                check_values, **own,
-            )  # fmt: skip
-        except TypeError:
-            pass
-        else:  # C++ takes the usual forms of input as they are, and refuses the rest
-            plan = options.direct and options.plan
-            if result := plan and suppress(plan, boxes, scores, density, count, nearby, classes):
-                return _new_tuple(NMSResult, result)
+    if type(boxes) is not ndarray and is_traced(boxes):
+        import crowdnms.ops as ops
 
-    columns = Columns(boxes, scores, density, count, nearby, classes)
-    if options is None:
-        own.update(iou_threshold=iou_threshold, score_threshold=score_threshold, backend=backend)
-        own.update(max_detections=max_detections, box_format=box_format, check_values=check_values)
-        if traced:
-            import crowdnms.ops as ops
-
-            return NMSResult(*ops.record(method, columns, own))
-        options = check_options(method, **own)
-    return _new_tuple(NMSResult, _backend_of(boxes).suppress(columns, options))
+        columns = Columns(boxes, scores, density, count, nearby, classes)
+        return NMSResult(*ops.record(setting[0], columns, name_options(setting)))
+    # C++ takes the usual forms of input as they are, and refuses the rest.
+    if result := suppress_as_given(setting, boxes, scores, density, count, nearby, classes):
+        return result
+    columns = _new_tuple(Columns, (boxes, scores, density, count, nearby, classes))
+    return _new_tuple(NMSResult, _backend_of(boxes).suppress(columns, _core.options_of(setting)))
 
 
-def detect(
-    method: str, columns: Columns, labelling: Labelling, given: dict[str, Any]
-) -> Detected[Any]:
+def detect(setting: Setting, columns: Columns, labelling: Labelling) -> Detected[Any]:
     if is_traced(columns.boxes):
         import crowdnms.ops as ops
 
-        return Detected(*ops.record(method, columns, given, labelling))
-    options = check_options(method, **given)
-    return _new_tuple(Detected, _backend_of(columns.boxes).detect(columns, labelling, options))
+        return Detected(*ops.record(setting[0], columns, name_options(setting), labelling))
+    options = _core.options_of(setting)
+    result = options.direct and _core.detect(options.plan, *columns[:5], *labelling)
+    result = result or _backend_of(columns.boxes).detect(columns, labelling, options)
+    return _new_tuple(Detected, result)
 
 
 def describe(cast: Columns, options: Options) -> tuple[Array, Array, Array] | None:

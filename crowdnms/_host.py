@@ -24,6 +24,7 @@ def suppress(given: Columns, options: Options, anchors: Array = None) -> tuple[A
         raise ValueError("backend='triton' needs boxes in a tensor on a GPU")
     shaped = shape_columns(NUMPY, given, options)
     cast = cast_columns(NUMPY, shaped)
+    result: tuple[Array, Array] | None
     if options.backend == "reference":
         result = _suppress_by_reference(cast, options)
     else:
@@ -55,9 +56,19 @@ def detect(given: Columns, labelling: Labelling, options: Options) -> tuple[Arra
     """postprocess's boxes, scores, labels and anchors."""
     head = shape_head(NUMPY, given, options)
     dtype = arithmetic_dtype(NUMPY, head.boxes, head.scores)
-    rule = options.rules[dtype().itemsize]
-    anchors, labels, scores = _candidates(head.scores, dtype, rule.score_floor, labelling)
-    check_count(anchors.shape[-1])
+    if options.direct:
+        cast = [NUMPY.cast(c, dtype) if isinstance(c, np.ndarray) else c for c in head[:5]]
+        if result := _core.detect(options.plan, *cast, *labelling):
+            return result
+    return _detect_in_steps(head, dtype, labelling, options)
+
+
+def _detect_in_steps(
+    head: Columns, dtype: type, labelling: Labelling, options: Options
+) -> tuple[Array, ...]:
+    """The reference's way, which also words the error for what C++ has refused."""
+    rule, scores = options.rules[dtype().itemsize], NUMPY.cast(head.scores, dtype)
+    anchors, labels, scores = _candidates(scores, rule.score_floor, labelling.multi_label)
     images = (np.arange(len(anchors))[:, None],) if anchors.ndim == 2 else ()
     each_class = (labels,) if head.boxes.ndim > head.scores.ndim else ()
     boxes = NUMPY.cast(head.boxes[(*images, anchors, *each_class)], dtype)
@@ -65,8 +76,7 @@ def detect(given: Columns, labelling: Labelling, options: Options) -> tuple[Arra
     attributes |= {n: c[(*images, anchors)] for n, c in attributes.items() if np.ndim(c)}
     classes = None if labelling.class_agnostic else labels
     chosen = Columns(boxes, scores, classes=classes, **attributes)
-    result = options.direct and _core.suppress(options.plan, *chosen)
-    rows, scores = result or suppress(chosen, options, anchors)
+    rows, scores = suppress(chosen, options, anchors)
 
     box_format = BOX_FORMATS[rule.box_format]
     if not images:
@@ -82,15 +92,19 @@ def detect(given: Columns, labelling: Labelling, options: Options) -> tuple[Arra
     return padded[0], scores, padded[1], padded[2]
 
 
-def _candidates(
-    scores: Array, dtype: type, floor: float, labelling: Labelling
-) -> tuple[Array, ...]:
-    """The (anchors, labels, scores) above `floor`. A batch is padded with score -inf."""
-    scores = scores if scores.dtype == dtype else NUMPY.cast(scores, dtype)
-    batch, arguments = scores if scores.ndim == 3 else scores[None], (floor, labelling.multi_label)
-    found = _core.candidates(batch, *arguments) or _core.candidates(batch.copy(), *arguments)
-    assert found is not None
-    return found if scores.ndim == 3 else (found[0][0], found[1][0], found[2][0])
+def _candidates(scores: Array, floor: float, multi_label: bool) -> tuple[Array, ...]:
+    """The (anchors, labels, scores) above `floor`, or NaN. A batch is padded with score -inf."""
+    passes = ~(scores <= floor)
+    if not multi_label:  # argmax takes a NaN for the best
+        passes &= np.arange(scores.shape[-1]) == scores.argmax(axis=-1)[..., None]
+    counts = passes.sum(axis=(-2, -1))
+    check_count(width := int(counts.max(initial=0)))
+    is_used = np.arange(width) < counts[..., None]
+    anchors, labels = np.zeros((2, *is_used.shape), np.int64)
+    chosen = np.full(is_used.shape, -np.inf, scores.dtype)
+    anchors[is_used], labels[is_used] = np.nonzero(passes)[-2:]
+    chosen[is_used] = scores[passes]
+    return anchors, labels, chosen
 
 
 def describe(cast: Columns, options: Options) -> tuple[Array, Array, Array] | None:

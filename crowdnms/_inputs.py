@@ -9,10 +9,6 @@ from . import _core
 from ._arrays import Array, Library
 from ._options import Options, real_number
 
-# Scores [X, Y] beside boxes [X, Y, 4] mean Y classes to postprocess, and a batch elsewhere. With
-# Y > X only few classes are believed: COCO has 91, and a head has 100 anchors or more.
-_MOST_CLASSES_IN_DOUBT = 99
-
 
 class Columns(NamedTuple):
     """[N, ...] or [B, N, ...] arrays, or None. `density` and `count` may be floats until cast."""
@@ -114,19 +110,20 @@ def shape_head(library: Library, given: Columns, options: Options) -> Columns:
     """The same for postprocess. Scores come as [..., N, C]; boxes may have that axis C too."""
     boxes, scores = library.convert("boxes", given.boxes), library.convert("scores", given.scores)
     given_shape = scores.shape
-    has_box_for_each_class = boxes.ndim in (3, 4) and boxes.shape == (*scores.shape, 4)
-    if has_box_for_each_class and scores.shape[-1]:
-        if boxes.ndim == 3 and scores.shape[1] > max(scores.shape[0], _MOST_CLASSES_IN_DOUBT):
-            raise ValueError(
-                f"scores of shape {list(scores.shape)} are ambiguous. For a batch with one class "
-                "pass scores[..., None]; for one image with a box for each class, add a batch axis"
-            )
-        shared = shape_boxes(library, "boxes", boxes[..., 0, :])
-    elif boxes.ndim == 4 and not has_box_for_each_class:
+    has_box_for_each_score = boxes.ndim > 2 and boxes.shape == (*scores.shape, 4)
+    if has_box_for_each_score and boxes.ndim == 3:
+        raise ValueError(
+            f"scores of shape {list(scores.shape)} are ambiguous. For a batch with one class pass "
+            "scores[..., None]; for one image with a box for each class, boxes[None] and "
+            "scores[None]"
+        )
+    if boxes.ndim == 4 and not has_box_for_each_score:
         raise ValueError(
             f"boxes must have shape {[*scores.shape, 4]} to hold a box for each score, "
             f"got {list(boxes.shape)}"
         )
+    if boxes.ndim == 4 and scores.shape[-1]:
+        shared = shape_boxes(library, "boxes", boxes[..., 0, :])
     else:
         shared = shape_boxes(library, "boxes", boxes)
         boxes, scores = shared, scores[:, None] if scores.ndim == 1 else scores

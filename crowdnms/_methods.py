@@ -55,11 +55,11 @@ def greedy_nms(
     Raises:
         ValueError, TypeError: For a bad shape, value or option, which the message names.
     """
-    return run(
-        "greedy", boxes, scores, classes=classes, metric=metric,
-        iou_threshold=iou_threshold, score_threshold=score_threshold, max_detections=max_detections,
-        box_format=box_format, backend=backend, check_values=check_values,
+    setting = (
+        "greedy", iou_threshold, score_threshold, max_detections, box_format, backend, check_values,
+        metric,
     )  # fmt: skip
+    return run(setting, boxes, scores, None, None, None, classes)
 
 
 def soft_nms(
@@ -84,11 +84,11 @@ def soft_nms(
     Duplicates come back with low scores: to count people, pass a confidence as `score_threshold`.
     See `greedy_nms` for the shared arguments.
     """
-    return run(
-        "soft", boxes, scores, classes=classes, metric=metric, decay=decay, sigma=sigma,
-        iou_threshold=iou_threshold, score_threshold=score_threshold, max_detections=max_detections,
-        box_format=box_format, backend=backend, check_values=check_values,
+    setting = (
+        "soft", iou_threshold, score_threshold, max_detections, box_format, backend, check_values,
+        sigma, metric, decay,
     )  # fmt: skip
+    return run(setting, boxes, scores, None, None, None, classes)
 
 
 def adaptive_nms(
@@ -111,11 +111,11 @@ def adaptive_nms(
     `density` ([N], [B, N] or a number) is a box's IoU with the person it overlaps most.
     See `soft_nms` for `decay` and `sigma`, and `greedy_nms` for the shared arguments.
     """
-    return run(
-        "adaptive", boxes, scores, density=density, classes=classes, decay=decay, sigma=sigma,
-        iou_threshold=iou_threshold, score_threshold=score_threshold, max_detections=max_detections,
-        box_format=box_format, backend=backend, check_values=check_values,
+    setting = (
+        "adaptive", iou_threshold, score_threshold, max_detections, box_format, backend,
+        check_values, sigma, decay,
     )  # fmt: skip
+    return run(setting, boxes, scores, density, None, None, classes)
 
 
 def noh_nms(
@@ -149,13 +149,11 @@ def noh_nms(
 
     See `greedy_nms` for the shared arguments.
     """
-    return run(
-        "noh", boxes, scores, density=density, nearby=nearby, classes=classes,
-        density_threshold=density_threshold, nearby_sigma=nearby_sigma, decay=decay, sigma=sigma,
-        rescue_weight=rescue_weight,
-        iou_threshold=iou_threshold, score_threshold=score_threshold, max_detections=max_detections,
-        box_format=box_format, backend=backend, check_values=check_values,
+    setting = (
+        "noh", iou_threshold, score_threshold, max_detections, box_format, backend, check_values,
+        sigma, density_threshold, nearby_sigma, rescue_weight, decay,
     )  # fmt: skip
+    return run(setting, boxes, scores, density, None, nearby, classes)
 
 
 def ma_nms(
@@ -189,12 +187,11 @@ def ma_nms(
     Duplicates come back with low scores: to count people, pass a confidence as `score_threshold`.
     See `greedy_nms` for the shared arguments.
     """
-    return run(
-        "ma", boxes, scores, density=density, count=count, classes=classes,
-        c1=c1, c2=c2, c3=c3, weak_suppression=weak_suppression,
-        iou_threshold=iou_threshold, score_threshold=score_threshold, max_detections=max_detections,
-        box_format=box_format, backend=backend, check_values=check_values,
+    setting = (
+        "ma", iou_threshold, score_threshold, max_detections, box_format, backend, check_values,
+        c1, c2, c3, weak_suppression,
     )  # fmt: skip
+    return run(setting, boxes, scores, density, count, None, classes)
 
 
 def nms(boxes: Like | Lists, scores: Numbers, iou_threshold: float) -> Like:
@@ -210,7 +207,8 @@ def batched_nms(
     boxes: Like | Lists, scores: Numbers, idxs: Numbers | None, iou_threshold: float
 ) -> Like:
     """A drop-in for `torchvision.ops.batched_nms`: `nms` within each label of `idxs`."""
-    indices = run("drop_in", boxes, scores, classes=idxs, iou_threshold=iou_threshold).indices
+    setting = "drop_in", iou_threshold, None, None, "xyxy", None, True
+    indices = run(setting, boxes, scores, None, None, None, idxs)[0]
     if indices.ndim != 1:  # C++ and a traced call take a batch from anyone
         refuse_batch(boxes)
     return indices

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from . import _core
+from ._results import NMSResult
 
 # cpp/engine.hpp numbers these the same way.
 HARD, DECAY, NOH, MA = range(4)
@@ -16,6 +17,17 @@ DECAYS = ("hard", "linear", "gaussian")
 BOX_FORMATS = ("xyxy", "xywh", "cxcywh")
 METRICS = ("iou", "ios")
 DEFAULT_SIGMA = 0.5
+_SHARED_OPTIONS = (
+    "iou_threshold",
+    "score_threshold",
+    "max_detections",
+    "box_format",
+    "backend",
+    "check_values",
+)
+# A method's name, then the values of its `keywords`, unchecked. A dictionary would take as long to
+# build and look up as the NMS of a quiet frame.
+Setting = tuple[Any, ...]
 
 
 class Method(NamedTuple):
@@ -24,6 +36,11 @@ class Method(NamedTuple):
     attributes: tuple[str, ...]  # the columns that it takes after boxes and scores
     # Its own options but `decay`. Saved exports hold them in this order, so add only at the end.
     options: tuple[str, ...]
+
+    @property
+    def keywords(self) -> tuple[str, ...]:
+        """All its options, in the order of a `Setting`."""
+        return (*_SHARED_OPTIONS, *self.options, *(["decay"] if "sigma" in self.options else []))
 
 
 METHODS = {
@@ -154,21 +171,30 @@ def check_sigma_is_read(decay: Any, sigma: Any) -> None:
         raise ValueError(f"sigma is read only by decay='gaussian', but decay is {decay!r}")
 
 
+def name_options(setting: Setting) -> dict[str, Any]:
+    return dict(zip(WITH_DROP_IN[setting[0]].keywords, setting[1:], strict=True))
+
+
+def check_setting(setting: Setting) -> Options:
+    """`_core.options_of` calls this, and remembers the last few answers."""
+    return check_options(setting[0], **name_options(setting))
+
+
 def check_options(method: str, **given: Any) -> Options:
-    """`remembered_options`, but a scalar array or tensor counts as its number."""
+    """A scalar array or tensor counts as its number."""
     try:
-        return remembered_options(method, **given)
+        return _remembered_options(method, **given)
     except TypeError:  # an array or tensor, which is never remembered, or a wrong type
         plain = {k: v.item() if getattr(v, "ndim", None) == 0 else v for k, v in given.items()}
     try:
-        return remembered_options(method, **plain)
+        return _remembered_options(method, **plain)
     except TypeError:  # let the checks name it, not the cache
         pass
-    return remembered_options.__wrapped__(method, **plain)
+    return _remembered_options.__wrapped__(method, **plain)
 
 
 @functools.lru_cache(maxsize=256, typed=True)
-def remembered_options(
+def _remembered_options(
     method: str,
     iou_threshold: Any = 0.5,
     score_threshold: Any = None,
@@ -213,3 +239,6 @@ def remembered_options(
     rules = {4: _round(rule, np.float32), 8: _round(rule, np.float64)}
     plan = _core.Plan(rules[4], rules[8], -1 if max_detections is None else max_detections)
     return Options(method, backend, max_detections, named, rules, plan, backend in (None, "cpp"))
+
+
+_core.connect(check_setting, NMSResult)

@@ -13,9 +13,8 @@ from ._results import Detected
 MethodName = Literal["greedy", "soft", "adaptive", "noh", "ma"]
 _DEFAULTS = {
     method: {
-        name: parameter.default
-        for name, parameter in inspect.signature(function).parameters.items()
-        if name not in Columns._fields
+        name: inspect.signature(function).parameters[name].default
+        for name in METHODS[method].keywords
     }
     for method, function in FUNCTIONS.items()
 }
@@ -39,8 +38,8 @@ def postprocess(
     """Filter by score, choose labels, run NMS and gather the results, in one call.
 
     Args:
-        boxes: [B, N, 4], or [B, N, C, 4] with a box for each class. Views are fine. Without the B
-            it is one image, whose result is not padded.
+        boxes: [B, N, 4], or [B, N, C, 4] with a box for each class. Views are fine. [N, 4] is
+            one image, whose result is not padded.
         scores: [B, N, C]: each anchor's probability of each class. One image's may be [N].
         max_detections: A batch's result is this wide, or else as wide as its fullest image.
         multi_label: Each class above the threshold is a candidate, not only an anchor's best.
@@ -64,4 +63,4 @@ def postprocess(
     )
     labelling = Labelling(flag("multi_label", multi_label), flag("class_agnostic", class_agnostic))
     columns = Columns(boxes, scores, density, count, nearby)
-    return _dispatch.detect(method, columns, labelling, given)
+    return _dispatch.detect((method, *given.values()), columns, labelling)

@@ -24,8 +24,8 @@ def drop_in_on(backend):
     """`nms` has torchvision's signature, in which there is no `backend`."""
 
     def nms(boxes, scores, iou_threshold):
-        given = {"iou_threshold": iou_threshold, "backend": backend}
-        return _dispatch.run("drop_in", boxes, scores, **given).indices
+        setting = "drop_in", iou_threshold, None, None, "xyxy", backend, True
+        return _dispatch.run(setting, boxes, scores, None, None, None, None).indices
 
     return nms
 

@@ -42,6 +42,14 @@ def test_the_arithmetic_dtype(boxes, scores, expected):
     assert (kept.indices.tolist(), kept.scores.dtype) == ([0, 2, 1], expected)
 
 
+def test_an_option_is_not_taken_for_an_equal_one_of_another_type():
+    columns = np.float32([[0, 0, 1, 1]]), np.float32([1])
+    for name, good, bad in (("max_detections", 1, 1.0), ("iou_threshold", 1, True)):
+        crowdnms.greedy_nms(*columns, **{name: good})
+        with pytest.raises(TypeError, match=name):
+            crowdnms.greedy_nms(*columns, **{name: bad})
+
+
 def test_lists_numbers_and_scalar_arrays():
     expected = crowdnms.ma_nms(BOXES.astype(float), SCORES, np.full(3, 0.75), np.ones(3), 0.25)
     assert_equal(crowdnms.ma_nms(BOXES.tolist(), SCORES.tolist(), 0.75, 1, 0.25), expected)

@@ -126,7 +126,8 @@ def test_a_bad_row_raises_or_is_padding(tune_kernels, name, method, column, valu
 
 def test_the_drop_ins_rule(regime):
     boxes = on_device(np.float32([[0, 0, 12, 5], [4, 0, 16, 5], [12, 5, 0, 0], [1, 0, 12, 5]]))
-    kept, _ = _dispatch.run("drop_in", boxes, on_device(np.float32([4, 3, 2, 1])), backend="triton")
+    setting = "drop_in", 0.5, None, None, "xyxy", "triton", True
+    kept, _ = _dispatch.run(setting, boxes, on_device(np.float32([4, 3, 2, 1])), *[None] * 4)
     assert kept.tolist() == [0, 1, 2]
 
 
@@ -183,7 +184,7 @@ def random_head(method, dtype, seed, anchors):
         given["boxes"] = given["boxes"][:, others]
     given.update(multi_label=random.random() < 0.5, class_agnostic=random.random() < 0.3)
     given.update(check_values=random.random() < 0.7, max_detections=random.choice([None, 0, 4, 30]))
-    if random.random() < 0.3:
+    if random.random() < 0.3 and given["boxes"].ndim == 3:
         given = {name: each[0] if np.ndim(each) else each for name, each in given.items()}
     return {name: each for name, each in given.items() if name not in ("classes", "backend")}
 

@@ -104,18 +104,38 @@ def test_a_pile_across_regions_is_not_quadratic():
     assert run_script(script) == str(1500**2 // 5 * 4 + 1)
 
 
+def test_merging_among_large_weak_boxes_is_not_quadratic():
+    """If each large box were compared with all that it covers, this would take ten minutes."""
+    script = """
+        small = np.stack(np.divmod(np.arange(1500**2), 1500), 1).astype(np.float32) * 2
+        large = np.random.default_rng(0).uniform(-50, 0, (len(small) // 5, 2)).astype(np.float32)
+        boxes = np.r_[np.c_[small, small + 1], np.c_[large, large + 3100]]
+        scores = np.r_[np.ones(len(small)), np.full(len(large), 0.1)].astype(np.float32)
+        groups = crowdnms.merge_boxes(boxes, scores, metric="ios").groups
+        print(groups.max() + 1, groups[len(small):].max())
+    """
+    assert run_script(script) == f"{1500**2} 0"
+
+
 def test_a_thread_with_a_small_stack_is_enough():
-    """128 KB is musl's default. These labels take the sort to its full depth."""
+    """A C program may give it 64 KB. The first labels take the sort to its full depth."""
     script = """
         import threading
-        classes = np.r_[np.arange(20), 1 << np.arange(5, 63)][::-1]
+        random = np.random.default_rng(0)
         def work():
-            kept = crowdnms.greedy_nms(np.ones((78, 1)) * [0, 0, 1, 1], [1] * 78, classes=classes)
-            print(len(kept.indices))
-        threading.stack_size(128 << 10)
+            classes = np.r_[np.arange(20), 1 << np.arange(5, 63)][::-1]
+            crowdnms.greedy_nms(np.ones((78, 1)) * [0, 0, 1, 1], [1] * 78, classes=classes)
+            for size in (3, 5000, 400_000):  # the flat scan, the grid or the tree, and regions
+                corners = random.uniform(0, 3 * size**0.5, (size, 2))
+                boxes, scores = np.c_[corners, corners + 5], random.random(size)
+                for method in ("greedy", "soft"):
+                    crowdnms.postprocess(boxes, np.c_[scores, scores**3 + 0.1], method=method)
+                crowdnms.merge_boxes(boxes, scores), crowdnms.crowd_attributes(boxes)
+            print("done")
+        threading.stack_size(64 << 10)
         threading.Thread(target=work).start()
     """
-    assert run_script(script) == "78"
+    assert run_script(script) == "done"
 
 
 def test_tied_scores_in_a_tree_whose_last_entry_is_nearly_empty():

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 import pickle
 import re
 import warnings
@@ -113,8 +114,8 @@ def test_postprocess_takes_one_score_for_each_box(postprocess):
 
 def test_postprocess_takes_a_box_for_each_class(postprocess):
     boxes = np.stack([NESTED, NESTED + 100], axis=1)
-    found = postprocess(boxes, NESTED_SCORES, multi_label=True, iou_threshold=0.3)
-    assert (found.indices, found.labels) == ([0, 2, 1], [0, 1, 1])
+    found = postprocess(boxes[None], NESTED_SCORES[None], multi_label=True, iou_threshold=0.3)
+    assert (found.indices, found.labels) == ([[0, 2, 1]], [[0, 1, 1]])
     assert found.boxes == boxes[found.indices, found.labels].tolist()
     batch = postprocess(np.stack([boxes, boxes + 1]), np.stack([0 * NESTED_SCORES, NESTED_SCORES]))
     assert batch.boxes == [[[0] * 4] * 3, (boxes[[0, 1, 2], [0, 0, 1]] + 1).tolist()]
@@ -124,6 +125,31 @@ def test_postprocess_without_a_score_threshold(postprocess):
     assert postprocess(NESTED, np.float32([-1, 0, -np.inf]), score_threshold=None).indices == [1, 0]
     soft = postprocess(NESTED, np.float32([1e-6, 0, 1]), method="soft", score_threshold=None)
     assert soft.indices == [2, 0]
+
+
+@pytest.mark.usefixtures("instruction_set")
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64"])
+@pytest.mark.parametrize("wide_boxes", [False, True])
+def test_postprocess_reads_scores_as_they_are_stored(dtype, wide_boxes):
+    """Each threshold lies at or beside a stored score, in heads of every layout."""
+    torch = pytest.importorskip("torch")
+    boxes, scores = map(torch.from_numpy, split(yolo_output(anchors=333, classes=7)))
+    scores = (scores - 0.01).to(getattr(torch, dtype))
+    boxes = boxes.double() if wide_boxes else boxes.to(scores.dtype)
+    best = scores.max().item()
+    thresholds = [None, -0.005, 0, 0.3, best, best * (1 - 1e-7), best * (1 - 1e-12), 1e6]
+    views = [scores, scores.contiguous(), scores.contiguous()[..., 1:], scores[..., 2:3]]
+    for threshold, view, multi_label in itertools.product(thresholds, views, (False, True)):
+        options = {"score_threshold": threshold, "multi_label": multi_label, "max_detections": 20}
+        found, expected = (
+            crowdnms.postprocess(boxes, view, box_format="cxcywh", backend=backend, **options)
+            for backend in ("cpp", "reference")
+        )
+        torch.testing.assert_close(found, expected, rtol=0, atol=0)
+    for nan in (torch.nan, -torch.nan):
+        scores[1, 200, 3] = nan
+        with pytest.raises(ValueError, match=r"scores\[1, 200\] is nan"):
+            crowdnms.postprocess(boxes, scores, box_format="cxcywh")
 
 
 def test_postprocess_takes_a_tensor_as_its_threshold():
@@ -156,7 +182,8 @@ def test_postprocess_has_no_cap_by_default():
         ({"scores": np.ones(2)}, ValueError, r"scores must have shape \[3, C\] .* got \[2\]"),
         ({"boxes": np.ones((1, 3, 1, 4)), "scores": np.ones((1, 3, 2))}, ValueError, r"1, 3, 2, 4"),
         ({"boxes": np.ones((3, 2, 5))}, ValueError, r"boxes must have shape .* got \[3, 2, 5\]"),
-        ({"boxes": np.ones((2, 8400, 4)), "scores": np.ones((2, 8400))}, ValueError, "ambiguous"),
+        ({"boxes": np.ones((8, 50, 4)), "scores": np.ones((8, 50))}, ValueError, "ambiguous"),
+        ({"boxes": np.ones((300, 4, 4)), "scores": np.ones((300, 4))}, ValueError, "ambiguous"),
         ({"boxes": np.ones((1, 300, 4)), "scores": np.ones((1, 300))}, ValueError, "ambiguous"),
     ],
 )

@@ -6,7 +6,8 @@
 
 #include <cmath>
 
-#include "arena.hpp"
+#include "../arena.hpp"
+#include "../half.hpp"
 #include "tensors.hpp"
 
 namespace crowdnms {
@@ -14,33 +15,12 @@ namespace crowdnms {
 namespace py = pybind11;
 using baseline::Arena;
 
-struct Half {
-  uint16_t bits;
-  operator float() const {
-    // No step makes a subnormal float, which a process may be set to flush to 0.
-    const uint32_t rest = bits & 0x7fffu;
-    const float small = float(int32_t(rest)) * 0x1p-24f;
-    const uint32_t moved = (rest << 13) + (rest >= 0x7c00u ? 224u << 23 : 112u << 23);
-    const uint32_t is_small = -uint32_t(rest < 0x400u);
-    const uint32_t size = (baseline::load<uint32_t>(&small) & is_small) | (moved & ~is_small);
-    const uint32_t result = size | (bits & 0x8000u) << 16;
-    return baseline::load<float>(&result);
-  }
-};
-
-struct Bfloat {
-  uint16_t bits;
-  operator float() const {
-    const uint32_t moved = uint32_t(bits) << 16;
-    return baseline::load<float>(&moved);
-  }
-};
-
-// Up to three axes of numbers, in someone else's memory or the arena's.
+// Up to four axes of numbers, in someone else's memory or the arena's.
 class View {
  public:
-  int ndim = -1;  // stays so for what cannot be read
-  int64_t shape[3] = {1, 1, 1};
+  int ndim = -1;                                     // stays so for what cannot be read
+  int64_t shape[4] = {1, 1, 1, 1}, strides[4] = {};  // in bytes
+  const char* data = nullptr;
 
   View(py::handle object, Arena& arena) {
     if (object.is_none()) return;
@@ -51,7 +31,7 @@ class View {
     } else if (PyList_CheckExact(object.ptr())) {
       read_list(object.ptr(), arena);
     } else if (double number; read_number(object.ptr(), number)) {
-      data_ = reinterpret_cast<char*>(&(*arena.take<double>(1) = number));
+      data = reinterpret_cast<char*>(&(*arena.take<double>(1) = number));
       ndim = 0;
     }
   }
@@ -59,10 +39,25 @@ class View {
   bool is_float() const { return code_ == dlpack::kFloat || code_ == dlpack::kBfloat; }
   bool is_double() const { return is_float() && bytes_ == 8; }
 
+  // Calls visit(a zero of the type that is stored). False if that type is unknown.
+  template <class Visit>
+  bool with_type(Visit visit) const {
+    using namespace dlpack;
+    if (code_ == kFloat && bytes_ == 4) return visit(float{});
+    if (code_ == kFloat && bytes_ == 8) return visit(double{});
+    if (code_ == kFloat && bytes_ == 2) return visit(baseline::Half{});
+    if (code_ == kBfloat && bytes_ == 2) return visit(baseline::Bfloat{});
+    if (code_ == kInt && bytes_ == 8) return visit(int64_t{});
+    if (code_ == kInt && bytes_ == 4) return visit(int32_t{});
+    if (code_ == kInt && bytes_ == 2) return visit(int16_t{});
+    if (code_ == kUnsigned && bytes_ == 2) return visit(uint16_t{});
+    return code_ == kUnsigned && bytes_ == 1 && visit(uint8_t{});
+  }
+
   // The same numbers as a contiguous array, or null. A scalar is repeated `count` times.
   template <class Item>
   const Item* as(int64_t count, Arena& arena) const {
-    if (is_ready<Item>()) return reinterpret_cast<const Item*>(data_);
+    if (is_ready<Item>()) return reinterpret_cast<const Item*>(data);
     Item* out = arena.take<Item>(count);
     if (ndim == 0) {
       Item value;
@@ -75,19 +70,21 @@ class View {
   void read_array(const py::array& array) {
     const py::dtype dtype = array.dtype();
     const char kind = dtype.kind();
-    if (array.ndim() > 3 || dtype.byteorder() == '>' || !std::strchr("fiu", kind)) return;
+    if (array.ndim() > 4 || dtype.byteorder() == '>' || (kind != 'f' && kind != 'i' && kind != 'u'))
+      return;
     code_ = kind == 'f' ? dlpack::kFloat : kind == 'i' ? dlpack::kInt : dlpack::kUnsigned;
-    data_ = static_cast<const char*>(array.data()), bytes_ = dtype.itemsize(), ndim = array.ndim();
-    std::copy_n(array.shape(), ndim, shape), std::copy_n(array.strides(), ndim, strides_);
+    data = static_cast<const char*>(array.data()), bytes_ = dtype.itemsize(), ndim = array.ndim();
+    for (int axis = 0; axis < ndim; ++axis)
+      shape[axis] = array.shape()[axis], strides[axis] = array.strides()[axis];
   }
 
   void read_tensor(py::handle object) {
     dlpack::Tensor tensor;
-    if (!dlpack::torch.borrow(object, tensor) || tensor.ndim > 3) return;
-    data_ = static_cast<const char*>(tensor.data) + tensor.byte_offset;
+    if (!dlpack::torch.borrow(object, tensor) || tensor.ndim > 4) return;
+    data = static_cast<const char*>(tensor.data) + tensor.byte_offset;
     code_ = tensor.code, bytes_ = tensor.bits / 8, ndim = tensor.ndim;
     for (int axis = 0; axis < ndim; ++axis)
-      shape[axis] = tensor.shape[axis], strides_[axis] = tensor.strides[axis] * bytes_;
+      shape[axis] = tensor.shape[axis], strides[axis] = tensor.strides[axis] * bytes_;
   }
 
   // Only integers that a double holds exactly. As in NumPy, one float makes all floats.
@@ -121,35 +118,26 @@ class View {
         baseline::store(numbers + at, int64_t(numbers[at]));
       code_ = dlpack::kInt;
     }
-    data_ = reinterpret_cast<char*>(numbers), ndim = 1 + (width > 1);
-    shape[0] = rows, shape[1] = width, strides_[0] = 8 * width, strides_[1] = 8;
+    data = reinterpret_cast<char*>(numbers), ndim = 1 + (width > 1);
+    shape[0] = rows, shape[1] = width, strides[0] = 8 * width, strides[1] = 8;
   }
 
   bool is_contiguous() const {
     for (int64_t axis = ndim - 1, step = bytes_; axis >= 0; step *= shape[axis--])
-      if (strides_[axis] != step && shape[axis] > 1) return false;
+      if (strides[axis] != step && shape[axis] > 1) return false;
     return true;
   }
 
   template <class Item>
   bool is_ready() const {
     return ndim > 0 && code_ == (std::is_integral_v<Item> ? dlpack::kInt : dlpack::kFloat) &&
-           bytes_ == sizeof(Item) && reinterpret_cast<uintptr_t>(data_) % sizeof(Item) == 0 &&
+           bytes_ == sizeof(Item) && reinterpret_cast<uintptr_t>(data) % sizeof(Item) == 0 &&
            is_contiguous();
   }
 
   template <class Item>
   bool convert(Item* out) const {
-    using namespace dlpack;
-    if (code_ == kFloat && bytes_ == 4) return copy<float>(out);
-    if (code_ == kFloat && bytes_ == 8) return copy<double>(out);
-    if (code_ == kFloat && bytes_ == 2) return copy<Half>(out);
-    if (code_ == kBfloat && bytes_ == 2) return copy<Bfloat>(out);
-    if (code_ == kInt && bytes_ == 8) return copy<int64_t>(out);
-    if (code_ == kInt && bytes_ == 4) return copy<int32_t>(out);
-    if (code_ == kInt && bytes_ == 2) return copy<int16_t>(out);
-    if (code_ == kUnsigned && bytes_ == 2) return copy<uint16_t>(out);
-    return code_ == kUnsigned && bytes_ == 1 && copy<uint8_t>(out);
+    return with_type([&](auto stored) { return copy<decltype(stored)>(out); });
   }
 
   // False if a float was to become an integer and is not one.
@@ -168,12 +156,12 @@ class View {
         }
       }
     };
-    if (is_contiguous()) return run(data_, shape[0] * shape[1] * shape[2], sizeof(Stored)), fits;
-    if (ndim == 1) return run(data_, shape[0], strides_[0]), fits;
-    const int64_t rows = shape[ndim - 2], row_step = strides_[ndim - 2];
-    const int64_t width = shape[ndim - 1], step = strides_[ndim - 1];
+    if (is_contiguous()) return run(data, shape[0] * shape[1] * shape[2], sizeof(Stored)), fits;
+    if (ndim == 1) return run(data, shape[0], strides[0]), fits;
+    const int64_t rows = shape[ndim - 2], row_step = strides[ndim - 2];
+    const int64_t width = shape[ndim - 1], step = strides[ndim - 1];
     for (int64_t image = 0; image < (ndim == 3 ? shape[0] : 1); ++image) {
-      const char* from = data_ + image * strides_[0];
+      const char* from = data + image * strides[0];
       if (width == 4 && step == sizeof(Stored)) {
         for (int64_t row = 0; row < rows; ++row) run(from + row * row_step, 4, sizeof(Stored));
       } else {
@@ -183,9 +171,8 @@ class View {
     return fits;
   }
 
-  const char* data_ = nullptr;
   int code_ = dlpack::kFloat;
-  int64_t bytes_ = 8, strides_[3] = {}, integers_ = 0;
+  int64_t bytes_ = 8, integers_ = 0;
 };
 
 // A new array, or a tensor if `like` is one.
@@ -193,13 +180,14 @@ template <class Item>
 py::object make_like(py::handle like, int ndim, const int64_t* shape, Item*& data) {
   if (dlpack::torch.owns(like)) return dlpack::torch.make(ndim, shape, data);
   // array_t's constructors allocate vectors, which doubles the time.
+  static const py::handle dtype = py::dtype::of<Item>().release();
   auto& numpy = py::detail::npy_api::get();
-  Py_intptr_t sizes[2] = {Py_intptr_t(shape[0]), Py_intptr_t(shape[ndim - 1])};
-  auto array = py::reinterpret_steal<py::array>(
-      numpy.PyArray_NewFromDescr_(numpy.PyArray_Type_, py::dtype::of<Item>().release().ptr(), ndim,
-                                  sizes, nullptr, nullptr, 0, nullptr));
+  Py_intptr_t sizes[3];
+  std::copy_n(shape, ndim, sizes);
+  auto array = py::reinterpret_steal<py::array>(numpy.PyArray_NewFromDescr_(
+      numpy.PyArray_Type_, dtype.inc_ref().ptr(), ndim, sizes, nullptr, nullptr, 0, nullptr));
   if (!array) throw py::error_already_set();
-  data = static_cast<Item*>(array.mutable_data());
+  data = static_cast<Item*>(const_cast<void*>(array.data()));
   return array;
 }
 

@@ -5,7 +5,9 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <functional>
 #include <new>
+#include <numeric>
 
 namespace crowdnms::dlpack {
 
@@ -66,17 +68,17 @@ class Torch {
   pybind11::object make(int ndim, const int64_t* shape, Item*& data) const {
     struct alignas(16) Block {
       OwnedTensor owned;
-      int64_t shape[2], strides[2];
+      int64_t shape[3], strides[3];
     };
-    const int64_t last = shape[ndim - 1], count = ndim == 2 ? shape[0] * last : last;
+    const int64_t count = std::accumulate(shape, shape + ndim, int64_t(1), std::multiplies());
     auto* block = static_cast<Block*>(::operator new(sizeof(Block) + count * sizeof(Item)));
     data = reinterpret_cast<Item*>(block + 1);
     constexpr Code kCode = std::is_integral_v<Item> ? kInt : kFloat;
     const Tensor tensor{data,         kCpu,           0, ndim, kCode, 8 * sizeof(Item), 1,
                         block->shape, block->strides, 0};
-    *block = {{1, 0, nullptr, [](OwnedTensor* own) { ::operator delete(own); }, 0, tensor},
-              {shape[0], last},
-              {ndim == 2 ? std::max<int64_t>(last, 1) : 1, 1}};
+    block->owned = {1, 0, nullptr, [](OwnedTensor* own) { ::operator delete(own); }, 0, tensor};
+    for (int64_t axis = ndim, step = 1; axis--; step *= std::max<int64_t>(shape[axis], 1))
+      block->shape[axis] = shape[axis], block->strides[axis] = step;
     void* object;
     if (exchange_->to_python(&block->owned, &object)) throw pybind11::error_already_set();
     return pybind11::reinterpret_steal<pybind11::object>(static_cast<PyObject*>(object));

@@ -1,0 +1,187 @@
+// crowdnms._core. Its functions return None for all that they cannot read, and for bad values.
+// Python then converts the input or words the error.
+#include <pybind11/stl.h>
+
+#include <string>
+
+#include "../merging.hpp"
+#include "detecting.hpp"
+#include "job.hpp"
+#include "recent.hpp"
+
+namespace crowdnms {
+namespace {
+
+// Calls function(job) with these columns read. `scores` and `classes` may be None.
+template <class Function>
+py::object dispatch(const Plan& plan, py::handle boxes, py::handle scores, py::handle classes,
+                    Function function) {
+  Arena arena;
+  const View box_view(boxes, arena), score_view(scores, arena);
+  return with_job(plan, box_view, score_view, arena, [&](auto job) -> py::object {
+    const bool is_read = job.read_boxes(box_view) &&
+                         (scores.is_none() || job.read(score_view, 1, job.first.scores)) &&
+                         (classes.is_none() || job.read({classes, arena}, 1, job.first.classes));
+    return is_read ? function(job) : py::none();
+  });
+}
+
+py::handle result_type;  // NMSResult
+
+py::object make_result(py::object first, py::object second) {
+  auto* tuple_type = reinterpret_cast<PyTypeObject*>(result_type.ptr());
+  PyObject* pair = tuple_type->tp_alloc(tuple_type, 2);
+  if (!pair) throw py::error_already_set();
+  PyTuple_SET_ITEM(pair, 0, first.release().ptr());
+  PyTuple_SET_ITEM(pair, 1, second.release().ptr());
+  return py::reinterpret_steal<py::object>(pair);
+}
+
+// Returns the number kept, or kBadValue.
+template <class T>
+int64_t suppress_image(const Job<T>& job, int64_t max_detections, Kept<T>& kept) {
+  int64_t count = 0;
+  kept.capacity = std::min<uint64_t>(job.first.size, max_detections);
+  kept.rows = job.arena.template take<int64_t>(kept.capacity);
+  kept.scores = job.arena.template take<T>(kept.capacity);
+  job.run([&](int64_t, const Poll& poll) {
+    return count = job.engine.suppress(job.first, job.rule, kept, poll);
+  });
+  return count;
+}
+
+template <class T>
+py::object suppress_all(const Job<T>& job, int64_t max_detections, py::handle like) {
+  Kept<T> all;
+  if (!job.batched) {
+    const int64_t count = suppress_image(job, max_detections, all);
+    if (count == kBadValue) return py::none();
+    return make_result(job.copy(like, all.rows, count), job.copy(like, all.scores, count));
+  }
+  const int64_t width = max_detections < 0 ? job.first.size : max_detections;
+  if (job.pads_too_much(width)) return py::none();
+  py::object rows = job.make(like, width, all.rows), scores = job.make(like, width, all.scores);
+  bool good = job.run([&](int64_t number, const Poll& poll) {
+    const Kept<T> kept{all.rows + number * width, all.scores + number * width, width};
+    int64_t count = job.engine.suppress(job.image(number), job.rule, kept, poll);
+    if (count == kBadValue) return count;
+    std::fill(kept.rows + count, kept.rows + width, -1);
+    std::fill(kept.scores + count, kept.scores + width, T(0));
+    return count;
+  });
+  return good ? make_result(rows, scores) : py::none();
+}
+
+py::object suppress(const Plan& plan, py::handle boxes, py::handle scores, py::handle density,
+                    py::handle count, py::handle nearby, py::handle classes) {
+  return dispatch(plan, boxes, scores, classes, [&](auto& job) -> py::object {
+    const bool is_noh = job.rule.kind == kNoh, is_ma = job.rule.kind == kMa;
+    if (scores.is_none() ||
+        (job.has_density() && !job.read({density, job.arena}, 1, job.first.density, true)) ||
+        (is_ma && !job.read({count, job.arena}, 1, job.first.count, true)) ||
+        (is_noh && !job.read({nearby, job.arena}, 4, job.first.nearby)))
+      return py::none();
+    return suppress_all(job, plan.max_detections, boxes);
+  });
+}
+
+template <class T>
+py::object merge(const Job<T>& job, bool is_union, py::handle like) {
+  if (job.batched || !job.first.scores || job.rule.kind != kHard || job.rule.adaptive_gate)
+    return py::none();
+  Kept<T> kept;
+  py::object groups = job.make(like, job.first.size, kept.groups);
+  std::fill_n(kept.groups, job.first.size, -1);
+  const int64_t count = suppress_image(job, -1, kept);
+  if (count == kBadValue) return py::none();
+  T* merged;
+  py::object boxes = job.make(like, count, merged, true);
+  is_union ? unite_groups(job.first, job.rule.box_format, kept, count, merged)
+           : average_groups(job.first, kept, count, merged);
+  return py::make_tuple(boxes, job.copy(like, kept.scores, count), job.copy(like, kept.rows, count),
+                        groups);
+}
+
+template <class T>
+py::object describe(const Job<T>& job, py::handle like) {
+  if (job.rule.kind != kHard) return py::none();
+  const int64_t size = job.first.size;
+  Neighbours<T> all;
+  py::object result =
+      py::make_tuple(job.make(like, size, all.density), job.make(like, size, all.count),
+                     job.make(like, size, all.partner));
+  bool good = job.run([&](int64_t number, const Poll& poll) {
+    const int64_t at = number * size;
+    return job.engine.describe(job.image(number), job.rule,
+                               {all.density + at, all.count + at, all.partner + at}, poll);
+  });
+  return good ? result : py::none();
+}
+
+// Not through pybind11, whose dispatch would take as long as the NMS of a quiet frame.
+PyObject* suppress_as_given(PyObject*, PyObject* const* arguments, Py_ssize_t count) try {
+  if (count != 7) throw py::type_error("suppress_as_given takes a setting and six columns");
+  const RecentSettings::Entry entry = recent_settings.find(arguments[0]);
+  if (!entry.plan) Py_RETURN_NONE;
+  PyObject* const* c = arguments + 1;
+  return suppress(*entry.plan, c[0], c[1], c[2], c[3], c[4], c[5]).release().ptr();
+} catch (py::error_already_set& error) {
+  error.restore();
+  return nullptr;
+} catch (const std::bad_alloc&) {
+  return PyErr_NoMemory();
+} catch (const std::exception& error) {
+  PyErr_SetString(PyExc_RuntimeError, error.what());
+  return nullptr;
+}
+
+PyMethodDef fast_functions[] = {
+    {"suppress_as_given", PyCFunction(reinterpret_cast<void (*)()>(suppress_as_given)),
+     METH_FASTCALL, nullptr},
+    {}};
+
+}  // namespace
+
+PYBIND11_MODULE(_core, module) {
+  module.attr("MAX_BOXES") = kMaxBoxes;
+  module.attr("MAX_PADDING") = kMaxPadding;
+  py::class_<Plan>(module, "Plan")
+      .def(py::init([](py::handle float32, py::handle float64, int64_t max_detections) {
+        return Plan{read_rule(float32), read_rule(float64), max_detections};
+      }));
+  module.def("suppress", suppress);
+  if (PyModule_AddFunctions(module.ptr(), fast_functions)) throw py::error_already_set();
+  module.def("options_of", [](py::tuple setting) { return recent_settings.find(setting).options; });
+  module.def("connect", [](py::function check_setting, py::type result) {
+    recent_settings.check = check_setting.release();
+    result_type = result.release();
+  });
+  module.def("describe", [](const Plan& plan, py::handle boxes, py::handle classes) {
+    return dispatch(plan, boxes, py::none(), classes,
+                    [&](auto& job) { return describe(job, boxes); });
+  });
+  module.def("merge", [](const Plan& plan, py::handle boxes, py::handle scores, py::handle classes,
+                         bool is_union) {
+    return dispatch(plan, boxes, scores, classes,
+                    [&](auto& job) { return merge(job, is_union, boxes); });
+  });
+  module.def("accept_tensors", [](py::handle type) { dlpack::torch.accept(type); });
+  module.def("detect", detect);
+  module.def("set_num_threads", [](int count) { thread_limit = std::max(count, 1); });
+  module.def("swap_region_size", [](uint32_t size) {
+    return region_size.exchange(std::clamp<uint32_t>(size, 1, kMaxBoxes));
+  });
+  module.def("get_num_threads", [] { return thread_limit.load(); });
+  module.def("instruction_sets", [] {
+    std::vector<std::string> names;
+    for (const auto& set : supported_instruction_sets()) names.push_back(set.first);
+    return names;
+  });
+  module.def("use_instruction_set", [](const std::string& name) {
+    for (const auto& set : supported_instruction_sets())
+      if (set.first == name) return engines.store(set.second);
+    throw py::value_error("this processor or build has no instruction set '" + name + "'");
+  });
+}
+
+}  // namespace crowdnms
