@@ -1,5 +1,6 @@
 """Sends a call to the backend for its arrays, or into the graph that is being traced."""
 
+import functools
 from types import ModuleType
 from typing import Any
 
@@ -15,12 +16,15 @@ from ._results import Detected, NMSResult
 _new_tuple = tuple.__new__  # NMSResult(...) takes twice as long
 
 
-def _backend_of(boxes: Any) -> ModuleType:
-    if not is_tensor(boxes):
-        return _host
+@functools.cache  # an import statement takes half a microsecond
+def _tensor_backend() -> ModuleType:
     import crowdnms._torch as tensors
 
     return tensors
+
+
+def _backend_of(boxes: Any) -> ModuleType:
+    return _tensor_backend() if is_tensor(boxes) else _host
 
 
 def library_of(boxes: Any) -> Library:
@@ -49,7 +53,7 @@ def detect(setting: Setting, columns: Columns, labelling: Labelling) -> Detected
         return Detected(*ops.record(setting[0], columns, name_options(setting), labelling))
     options = _core.options_of(setting)
     result = options.direct and _core.detect(options.plan, *columns[:5], *labelling)
-    result = result or _backend_of(columns.boxes).detect(columns, labelling, options)
+    result = result or _backend_of(columns.boxes).detect(columns, options, labelling)
     return _new_tuple(Detected, result)
 
 

@@ -52,7 +52,7 @@ def _suppress_by_reference(cast: Columns, options: Options) -> tuple[Array, Arra
     return indices, scores
 
 
-def detect(given: Columns, labelling: Labelling, options: Options) -> tuple[Array, ...]:
+def detect(given: Columns, options: Options, labelling: Labelling) -> tuple[Array, ...]:
     """postprocess's boxes, scores, labels and anchors."""
     head = shape_head(NUMPY, given, options)
     dtype = arithmetic_dtype(NUMPY, head.boxes, head.scores)

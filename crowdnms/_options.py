@@ -91,10 +91,7 @@ class Options(NamedTuple):
     rules: dict[int, Rule]  # by the dtype's size in bytes
     plan: _core.Plan  # the same, for C++
     direct: bool  # host arrays go to C++
-
-    @property
-    def attributes(self) -> tuple[str, ...]:
-        return WITH_DROP_IN[self.method].attributes
+    attributes: tuple[str, ...]  # the method's
 
     @property
     def classes_name(self) -> str:
@@ -238,7 +235,8 @@ def _remembered_options(
     named.update(max_detections=max_detections, box_format=box_format)
     rules = {4: _round(rule, np.float32), 8: _round(rule, np.float64)}
     plan = _core.Plan(rules[4], rules[8], -1 if max_detections is None else max_detections)
-    return Options(method, backend, max_detections, named, rules, plan, backend in (None, "cpp"))
+    direct, attributes = backend in (None, "cpp"), WITH_DROP_IN[method].attributes
+    return Options(method, backend, max_detections, named, rules, plan, direct, attributes)
 
 
 _core.connect(check_setting, NMSResult)

@@ -1,18 +1,25 @@
 """Runs a call on tensors. Only a call with a tensor imports this."""
 
-from collections.abc import Callable
-from typing import Any, NoReturn
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from . import _core, _host
 from ._arrays import NUMPY, Array, Library, check_tensor, is_traced, to_numpy
-from ._gpu import kernels_for
+from ._gpu import has_kernels, launch
 from ._inputs import Columns, arithmetic_dtype, fill_constant, shape_columns, shape_head
-from ._options import Labelling, Options
+from ._options import HARD, Labelling, Options
 
 _core.accept_tensors(Tensor)
+_CPU = torch.device("cpu")
+_FLOATS = {torch.float32, torch.float16, torch.bfloat16}
+_USUAL = _FLOATS | {torch.int64, torch.int32}
+# Below this threshold the overlapping boxes of a rescoring run all depend on each other.
+_LEAST_PARALLEL_GATE = 0.25
+_MOST_SCORES_TO_COPY = 2**21  # of a head, to the host
 
 
 def _to_device(array: Array, device: torch.device) -> Tensor:
@@ -64,22 +71,61 @@ class TensorLibrary(Library):
         return torch.full(shape, value, dtype=dtype, device=self.device)
 
 
-def _on_host(function: Callable[..., Any], given: Columns, *arguments: Any) -> Any:
+def _copy_together(tensors: Sequence[Tensor], device: torch.device) -> list[Tensor]:
+    """In one copy, since each copy between a GPU and the host waits."""
+    parts = [each.detach().resolve_neg().reshape(-1).contiguous() for each in tensors]
+    # `contiguous` leaves any stride to a single element.
+    parts = [part.as_strided(part.shape, (1,)).view(torch.uint8) for part in parts]
+    moved = torch.cat(parts).to(device)
+    # Copies again, since results that shared their memory could not be saved or compiled.
+    pieces = torch.split_with_sizes_copy(moved, [len(part) for part in parts])
+    return [new.view(old.dtype).view(old.shape) for new, old in zip(pieces, tensors, strict=True)]
+
+
+def _on_host(function: Callable[..., Any], given: Columns, options: Options, *more: Any) -> Any:
     """Call a function of `_host` on tensors, by way of copies unless they are on the CPU."""
-    device, options = given.boxes.device, next(a for a in arguments if type(a) is Options)
-    names = *Columns._fields[:-1], options.classes_name
-    arrays = [
-        to_numpy(name, column, device) if isinstance(column, Tensor) else column
-        for name, column in zip(names, given, strict=True)
-    ]
-    result = function(Columns._make(arrays), *arguments)
+    device, is_cuda = given.boxes.device, given.boxes.is_cuda
+    columns = dict(zip((*Columns._fields[:-1], options.classes_name), given, strict=True))
+    tensors = {name: each for name, each in columns.items() if isinstance(each, Tensor)}
+    for name, tensor in tensors.items():
+        check_tensor(name, tensor, device)
+    if is_cuda:
+        tensors.update(zip(tensors, _copy_together([*tensors.values()], _CPU), strict=True))
+    columns |= {name: to_numpy(name, each, each.device) for name, each in tensors.items()}
+    if options.backend == "triton":  # the kernels have flagged a bad value
+        options = options._replace(backend=None, direct=True)
+    result = function(Columns._make(columns.values()), options, *more)
+    if result and is_cuda:
+        return tuple(_copy_together([torch.from_numpy(array) for array in result], device))
     return result and tuple([_to_device(array, device) for array in result])
+
+
+def _is_usual(given: Columns, options: Options) -> bool:
+    """Whether the kernels can take these as they are. The full checks would take three times as
+    long, and they word the error."""
+    boxes, classes = given.boxes, given.classes
+    shape, device = boxes.shape, boxes.device
+    is_one_image = len(shape) == 2 and shape[1] == 4 and shape[0] <= _core.MAX_BOXES
+    if not is_one_image or boxes.dtype not in _FLOATS:
+        return False
+    rows = (shape[0],)
+    wanted = [(boxes, shape), (given.scores, rows)]
+    for name in options.attributes:
+        wanted.append((getattr(given, name), shape if name == "nearby" else rows))
+    if classes is not None:
+        wanted.append((classes, rows))
+    for column, own_shape in wanted:
+        if type(column) is not Tensor or column.shape != own_shape or column.device != device:
+            return False
+        if column.dtype not in _USUAL or column.layout is not torch.strided or column.is_neg():
+            return False
+    return True
 
 
 def _for_kernels(
     shape: Callable[..., Columns], given: Columns, options: Options
-) -> tuple[Any, ...]:
-    """(columns, rule, dtype, cap). The kernels read any strides, and all but the rarest dtypes."""
+) -> tuple[Columns, torch.dtype]:
+    """The kernels read any strides, and all but the rarest dtypes."""
     library = TensorLibrary(given.boxes)
     shaped = shape(library, given, options)
     dtype = arithmetic_dtype(library, shaped.boxes, shaped.scores)
@@ -91,28 +137,43 @@ def _for_kernels(
         is_odd = column.is_neg() or (column.itemsize == 1 and column.is_floating_point())
         return column.to(dtype).resolve_neg() if is_odd else column
 
-    columns = Columns._make([None if each is None else readable(each) for each in shaped])
-    return columns, options.rules[dtype.itemsize], dtype, options.max_detections
+    return Columns._make([None if each is None else readable(each) for each in shaped]), dtype
 
 
-def _raise_on_host(function: Callable[..., Any], given: Columns, *arguments: Any) -> NoReturn:
-    """The kernels only flag a bad value. The host finds it and words the error."""
-    _on_host(function, given, *arguments[:-1], arguments[-1]._replace(backend=None))
-    raise RuntimeError("the input changed while crowdnms was reading it")
+def _is_sequential(options: Options) -> bool:
+    """Whether the host is quicker for one image, and the caller has left the choice to us."""
+    rule = options.rules[8]
+    return rule.kind != HARD and rule.gate < _LEAST_PARALLEL_GATE and options.backend is None
 
 
 def suppress(given: Columns, options: Options) -> tuple[Tensor, ...]:
-    if kernels := kernels_for(given.boxes, options.backend):
-        result = kernels.suppress(*_for_kernels(shape_columns, given, options))
-        return result or _raise_on_host(_host.suppress, given, options)
-    return _on_host(_host.suppress, given, options)
+    boxes = given.boxes
+    if not has_kernels(boxes, options.backend):
+        return _on_host(_host.suppress, given, options)
+    if _is_sequential(options):
+        may_wait = boxes.ndim == 2 or options.rules[8].check_values
+        if may_wait and math.prod(boxes.shape[:-2]) == 1:
+            return _on_host(_host.suppress, given, options)
+    if _is_usual(given, options):
+        columns, dtype = given, torch.float32
+    else:
+        columns, dtype = _for_kernels(shape_columns, given, options)
+    rule = options.rules[dtype.itemsize]
+    result = launch("suppress", options.backend, columns, rule, dtype, options.max_detections)
+    return result or _on_host(_host.suppress, given, options)
 
 
-def detect(given: Columns, labelling: Labelling, options: Options) -> tuple[Tensor, ...]:
-    if kernels := kernels_for(given.boxes, options.backend):
-        result = kernels.detect(*_for_kernels(shape_head, given, options), labelling)
-        return result or _raise_on_host(_host.detect, given, labelling, options)
-    return _on_host(_host.detect, given, labelling, options)
+def detect(given: Columns, options: Options, labelling: Labelling) -> tuple[Tensor, ...]:
+    if not has_kernels(given.boxes, options.backend):
+        return _on_host(_host.detect, given, options, labelling)
+    columns, dtype = _for_kernels(shape_head, given, options)
+    scores, rule, cap = columns.scores, options.rules[dtype.itemsize], options.max_detections
+    if _is_sequential(options) and scores.numel() <= _MOST_SCORES_TO_COPY:
+        may_wait = scores.ndim == 2 or rule.check_values or cap is None
+        if may_wait and math.prod(scores.shape[:-2]) == 1:
+            return _on_host(_host.detect, given, options, labelling)
+    result = launch("detect", options.backend, columns, rule, dtype, cap, labelling)
+    return result or _on_host(_host.detect, given, options, labelling)
 
 
 def _refuse_tracing(name: str) -> None:
@@ -122,9 +183,9 @@ def _refuse_tracing(name: str) -> None:
 
 def describe(cast: Columns, options: Options) -> Any:
     _refuse_tracing("crowd_attributes")
-    if kernels := kernels_for(cast.boxes, options.backend):
-        return kernels.describe(cast, options.rules[cast.boxes.itemsize])
-    return _on_host(_host.describe, cast, options)
+    rule = options.rules[cast.boxes.itemsize]
+    result = has_kernels(cast.boxes, None) and launch("describe", None, cast, rule)
+    return result or _on_host(_host.describe, cast, options)
 
 
 def merge(given: Columns, options: Options, mode: str) -> tuple[Tensor, ...]:

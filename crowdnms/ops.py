@@ -69,7 +69,7 @@ def _suppress(classes: Tensor | None, **call: Any) -> tuple[Tensor, ...]:
 
 def _detect(multi_label: bool, class_agnostic: bool, **call: Any) -> tuple[Tensor, ...]:
     columns, options = _read_call(**call)
-    return _torch.detect(columns, Labelling(multi_label, class_agnostic), options)
+    return _torch.detect(columns, options, Labelling(multi_label, class_agnostic))
 
 
 def _fake_outputs(boxes: Tensor, scores: Tensor, batch: Any, width: Any) -> tuple[Tensor, Tensor]:
@@ -144,7 +144,7 @@ def _outside_the_graph(method: str, columns: Columns, given: Any, labelling: Any
     options = check_options(method, **given)
     if labelling is None:
         return _torch.suppress(columns, options)
-    return _torch.detect(columns, labelling, options)
+    return _torch.detect(columns, options, labelling)
 
 
 @torch.compiler.assume_constant_result

@@ -10,8 +10,7 @@ import triton.language as tl
 
 from crowdnms._options import Rule
 
-from .reading import ARRAYS, Given, read_slot, reveal, slots_used
-from .results import write_places
+from .reading import Column, Source, read_slot
 from .rules import (
     HARD,
     INF,
@@ -21,12 +20,12 @@ from .rules import (
     Candidate,
     Pointer,
     anywhere,
+    load_rule,
     may_hit,
+    round_rule,
     store_rule,
-    unpack_rule,
 )
-from .sweeps import finish, is_last_to_leave, take_stock
-from .work import Work, list_of, load4, progress_of, store4, work_of
+from .work import Work, candidate_at, list_of, load4, progress_of, store4, work_of
 
 
 @triton.jit
@@ -86,7 +85,8 @@ def _near(
 
 @triton.jit
 def _list_near(
-    given: Given,
+    source: Source,
+    size: Block,
     hulls: Pointer,
     work: Work,
     slot: Block,
@@ -99,13 +99,13 @@ def _list_near(
 ) -> tuple[Block, Block, Block]:
     """Lists the slots whose cores meet, as far as there is room. Returns their number for each of
     [ROWS, 1] slots, and the range that holds them all."""
-    used, lane = slots_used(given), tl.arange(0, SCAN)[None, :]
+    used, lane = source.used, tl.arange(0, SCAN)[None, :]
     runs, groups = tl.cdiv(used, SCAN), tl.cdiv(used, SCAN * FAN)
     low, high = _extent_of(own, is_open, rule)
     core, matters = (low[0], low[1], high[0], high[1]), high[2] >= 0
     run_hulls, group_hulls = hulls, hulls
     if hulls is not None:  # [B, groups × FAN + groups, 4]
-        all_groups = tl.cdiv(given.size, SCAN * FAN).to(tl.int64)
+        all_groups = tl.cdiv(size, SCAN * FAN).to(tl.int64)
         run_hulls = hulls + 4 * tl.program_id(1) * all_groups * (FAN + 1)
         group_hulls = run_hulls + 4 * all_groups * FAN
     length, start, end = tl.zeros_like(slot), used, tl.zeros_like(used)
@@ -119,7 +119,7 @@ def _list_near(
             while near_runs != 0:
                 first = (first_run + _lowest_bit(near_runs)) * SCAN
                 start, end = tl.minimum(start, first), tl.minimum(first + SCAN, used)
-                other = read_slot(given, first + lane, first + lane < used, rule, KIND)[0]
+                other = read_slot(source, first + lane, rule, KIND)[0]
                 other_low, other_high = _extent_of(other, other.score > rule.score_floor, rule)
                 bits |= tl.where(_meet(low, high, other_low, other_high), near_runs & -near_runs, 0)
                 near_runs &= near_runs - 1
@@ -127,105 +127,93 @@ def _list_near(
             counts = _count_bits(bits)
             place = length + tl.cumsum(counts, 1) - counts
             length += tl.sum(counts, 1)[:, None]
-            for _ in range(tl.max(tl.where(length <= work.reach, counts, 0))):
+            for _ in range(tl.max(tl.where(length <= work.max_neighbours, counts, 0))):
                 hitter = (first_run + _lowest_bit(bits)) * SCAN + lane
-                tl.store(list_of(work, slot) + place, hitter, (bits != 0) & (place < work.reach))
+                tl.store(
+                    list_of(work, slot) + place, hitter, (bits != 0) & (place < work.max_neighbours)
+                )
                 bits, place = bits & bits - 1, place + 1
     return length, start, end
 
 
-@triton.jit
-def _listed(
-    given: Given,
-    work: Work,
-    slot: Block,
-    first: Block,
-    length: Block,
-    start: Block,
-    rule: Rule,
-    KIND: tl.constexpr,
-    CHUNK: tl.constexpr,
-) -> tuple[Block, Candidate]:
-    """[ROWS, CHUNK]: entries `first` and on of each slot's list, and their candidates.
-
-    A list too long to be stored is the slots from `start` on.
-    """
-    place, used = first + tl.arange(0, CHUNK)[None, :], slots_used(given)
-    is_stored = length <= work.reach
-    other = tl.load(list_of(work, slot) + place, mask=is_stored & (place < length), other=used)
-    other = tl.where(is_stored, other, start + place)
-    return other, read_slot(given, other, other < used, rule, KIND)[0]
+_STRIDES = [
+    *("box_image", "box_row", "box_side", "box_class", "score_image", "score_row", "score_class"),
+    *("density_image", "density_row", "extra_image", "extra_row", "extra_side"),
+    *("class_image", "class_row"),
+]
 
 
-@triton.jit(do_not_specialize=["size"], do_not_specialize_on_alignment=ARRAYS)
+# A new size, stride or slice must compile nothing.
+@triton.jit(
+    do_not_specialize=[*_STRIDES, "class_bits", "label_mask", "size"],
+    do_not_specialize_on_alignment=["boxes", "scores", "density", "extra", "classes", "picks"],
+)
 def link(
-    boxes: Pointer,
-    scores: Pointer,
-    density: Pointer,
-    count: Pointer,
-    nearby: Pointer,
-    classes: Pointer,
-    strides: tl.tuple,
-    picks: Pointer,
-    picking: tl.tuple,
-    size: Block,
-    packed_rule: tl.tuple,
-    hulls: Pointer,
-    memory: Pointer,
-    reach: Block,
-    ending: tl.tuple,
-    KIND: tl.constexpr,
-    ROWS: tl.constexpr,
-    SCAN: tl.constexpr,
-    FAN: tl.constexpr,
-) -> None:
-    """Fills Work for ROWS slots.
-
-    With an `ending` and zeros in `memory`, no sweep follows: the last program finishes. It is
-    (patience, limit), and then (outputs, shape) if it is to write the result too.
-    """
-    given = Given((boxes, scores, density, count, nearby, classes), strides, picks, picking, size)
-    work, rule = work_of(memory, size, reach), unpack_rule(packed_rule, memory.dtype.element_ty)
-    used, now = slots_used(given), progress_of(work, 0)
+    # Each of the caller's arrays, with its strides.
+    boxes: Pointer, box_image: Block, box_row: Block, box_side: Block, box_class: Block,
+    scores: Pointer, score_image: Block, score_row: Block, score_class: Block,
+    density: Pointer, density_image: Block, density_row: Block,
+    extra: Pointer, extra_image: Block, extra_row: Block, extra_side: Block,
+    classes: Pointer, class_image: Block, class_row: Block,
+    picks: Pointer, class_bits: Block, label_mask: Block,
+    hulls: Pointer, memory: Pointer, size: Block, max_neighbours: Block,
+    IS_DOUBLE: tl.constexpr, ROWS: tl.constexpr, SCAN: tl.constexpr, FAN: tl.constexpr,
+    # The fields of Rule. Only its kind is compiled in, so a new option compiles nothing.
+    KIND: tl.constexpr, box_format: tl.float64, metric: tl.float64, adaptive_gate: tl.float64,
+    allow_inverted: tl.float64, check_values: tl.float64, gate: tl.float64, shrink: tl.float64,
+    score_floor: tl.float64, decay: tl.float64, sigma: tl.float64, density_threshold: tl.float64,
+    nearby_spread: tl.float64, rescue_weight: tl.float64,
+    c1: tl.float64, c2: tl.float64, c3: tl.float64,
+) -> None:  # fmt: skip
+    """Fills Work for ROWS slots. With `max_neighbours` of 0 it only reads them, for `locate`."""
+    given = Rule(
+        0, box_format, metric, adaptive_gate, allow_inverted, check_values, gate, shrink,
+        score_floor, decay, sigma, density_threshold, nearby_spread, rescue_weight, c1, c2, c3,
+    )  # fmt: skip
+    work, rule = work_of(memory, size, max_neighbours, IS_DOUBLE), round_rule(given, IS_DOUBLE)
+    image, found, rows = tl.program_id(1).to(tl.int64), size, picks
+    if picks is not None:
+        found, rows = tl.load(picks + image * (1 + size)), picks + image * (1 + size) + 1
+    source = Source(
+        Column(boxes, image * box_image, box_row, box_class, box_side),
+        Column(scores, image * score_image, score_row, score_class, 0),
+        Column(density, image * density_image, density_row, 0, 0),
+        Column(extra, image * extra_image, extra_row, 0, extra_side),
+        Column(classes, image * class_image, class_row, 0, 0),
+        rows, class_bits, label_mask, tl.minimum(found, size),
+    )  # fmt: skip
     if tl.program_id(0) == 0:
-        tl.store(work.used, used)
-        if ending is None:
-            tl.store(work.kept + tl.arange(0, 4), 0)
-        if tl.program_id(1) == 0:
+        tl.store(work.kept + tl.arange(0, 4), 0)  # and the three counters after it
+        tl.store(work.used, source.used)
+        tl.store(work.found, found)
+        if image == 0:
             store_rule(work.rule, rule)
     slot = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
-    own, state, own_nearby, is_bad = read_slot(given, slot, slot < used, rule, KIND)
+    own, state, own_nearby, is_bad = read_slot(source, slot, rule, KIND)
     is_open = ~is_bad & (own.score > rule.score_floor)
 
-    STRIKES: tl.constexpr = ending is not None and KIND == HARD  # it saves the longest sweep
-    length = tl.zeros_like(slot)
-    if anywhere(is_open):
-        near, start, end = _list_near(given, hulls, work, slot, own, is_open, rule, KIND, SCAN, FAN)
+    length, start = tl.zeros_like(slot), tl.zeros_like(size)
+    if anywhere(is_open) & (max_neighbours > 0):
+        near, start, end = _list_near(
+            source, size, hulls, work, slot, own, is_open, rule, KIND, SCAN, FAN
+        )
         tl.debug_barrier()
-        near = tl.where(near > reach, tl.maximum(end - start, reach + 1), near)
-        listed = tl.where(is_open & (STRIKES | (near <= reach)), near, 0)
-        for first in range(0, tl.max(listed), SCAN // ROWS):  # keep only the true hitters
-            hitter, other = _listed(
-                given, work, slot, first, listed, start, rule, KIND, SCAN // ROWS
-            )
-            hits = may_hit(other, own, rule, KIND).to(tl.int32)
+        stored = tl.where(near <= max_neighbours, near, 0)
+        for first in range(0, tl.max(stored), SCAN // ROWS):  # keep only the true hitters
+            place = first + tl.arange(0, SCAN // ROWS)[None, :]
+            other = tl.load(list_of(work, slot) + place, mask=place < stored, other=size)
+            hits = may_hit(read_slot(source, other, rule, KIND)[0], own, rule, KIND).to(tl.int32)
             tl.debug_barrier()
-            place = length + tl.cumsum(hits, 1) - 1
-            tl.store(list_of(work, slot) + place, hitter, mask=(hits != 0) & (place < reach))
+            tl.store(list_of(work, slot) + length + tl.cumsum(hits, 1) - 1, other, mask=hits != 0)
             length += tl.sum(hits, 1)[:, None]
-        if STRIKES:  # a winner has no hitters, so its list still holds all that are near
-            won = tl.where(length == 0, listed, 0)
-            for first in range(0, tl.max(won), SCAN // ROWS):
-                victim, other = _listed(
-                    given, work, slot, first, won, start, rule, KIND, SCAN // ROWS
-                )
-                hits = may_hit(own, other, rule, KIND)
-                tl.atomic_or(now.last_hitters + victim, 1, mask=hits, sem="relaxed")
-        length = tl.where((length > reach) | (listed != near) & (near > reach), near, length)
-        tl.store(work.starts + slot, start, mask=is_open)
+        length = tl.where(
+            near > max_neighbours, tl.maximum(end - start, max_neighbours + 1), length
+        )
 
+    now = progress_of(work, 0)
     present, wins = slot < size, is_open & (length == 0)
-    standing = tl.where(is_open, 1.0 if KIND == HARD else own.score, 0.0)
+    signed_score = tl.where(is_open, 1.0 if KIND == HARD else own.score, 0.0)
+    tl.store(work.starts + slot, start, mask=present)
     store4(work.boxes, slot, own.box, present)
     tl.store(work.scores + slot, tl.where(is_open, own.score, -INF), mask=present)
     tl.store(work.density + slot, own.density, mask=present)
@@ -233,24 +221,14 @@ def link(
     tl.store(work.rows + slot, own.row, mask=present)
     tl.store(work.lengths + slot, tl.where(is_bad, -1, length), mask=present)
     tl.store(work.finals + slot, tl.where(wins, own.score, -INF), mask=present)
-    standing = tl.where(wins, -standing, standing)
-    tl.store(now.standings + slot, standing, mask=present)
+    signed_score = tl.where(wins, -signed_score, signed_score)
+    tl.store(now.signed_scores + slot, signed_score, mask=present)
     if KIND != HARD:
         tl.store(work.first_states + slot, state, mask=present)
         tl.store(now.states + slot, state, mask=present)
         tl.store(now.last_hitters + slot, -1, mask=present)
     if KIND == NOH:
         store4(work.nearby, slot, own_nearby, present)
-
-    if ending is not None:  # noqa: SIM102  `and` would evaluate both
-        if is_last_to_leave(work):
-            left = take_stock(work, now, STRIKES, ROWS * SCAN // (2 if len(ending) > 2 else 1))
-            patience, limit = reveal(ending[0]).to(tl.int32), reveal(ending[1]).to(tl.int32)
-            CHUNK: tl.constexpr = ROWS * 64 // own.score.dtype.primitive_bitwidth
-            finish(work, now, left, patience, limit, rule, KIND, SCAN // 2, CHUNK)
-            if len(ending) > 2:
-                for first in range(0, tl.maximum(reveal(ending[3][0]), used), SCAN // 2):
-                    write_places(work, ending[2], ending[3], None, size, first, SCAN // 2, 4 * ROWS)
 
 
 @triton.jit
@@ -264,22 +242,12 @@ def _spread_bits(position: Block) -> Block:
     return (bits | bits << 1) & 0x5555555555555555
 
 
-@triton.jit(do_not_specialize=["size"], do_not_specialize_on_alignment=ARRAYS)
+@triton.jit(do_not_specialize=["size"])
 def locate(
-    boxes: Pointer,
-    scores: Pointer,
-    density: Pointer,
-    count: Pointer,
-    nearby: Pointer,
-    classes: Pointer,
-    strides: tl.tuple,
-    picks: Pointer,
-    picking: tl.tuple,
+    memory: Pointer,
     size: Block,
-    packed_rule: tl.tuple,
     keys: Pointer,
     cores: Pointer,
-    KIND: tl.constexpr,
     IS_DOUBLE: tl.constexpr,
     SCAN: tl.constexpr,
 ) -> None:
@@ -288,11 +256,10 @@ def locate(
     The key is a size band, then a Z-curve whose cells scale with that band. It depends on no other
     box, so an outlier does no harm. Slots that can hit nothing come last.
     """
-    given = Given((boxes, scores, density, count, nearby, classes), strides, picks, picking, size)
-    rule = unpack_rule(packed_rule, tl.float64 if IS_DOUBLE else tl.float32)
+    work = work_of(memory, size, 0, IS_DOUBLE)
     slot = tl.program_id(0) * SCAN + tl.arange(0, SCAN)
-    own, _, _, is_bad = read_slot(given, slot, slot < slots_used(given), rule, KIND)
-    low, high = _extent_of(own, ~is_bad & (own.score > rule.score_floor), rule)
+    own = candidate_at(work, slot, slot < size)
+    low, high = _extent_of(own, own.score > -INF, load_rule(work.rule))
     x1, y1, x2, y2, matters = low[0], low[1], high[0], high[1], high[2] >= 0
     longest = tl.where(matters, tl.maximum(own.box[2] - own.box[0], own.box[3] - own.box[1]), 1.0)
     band = tl.floor(tl.log2(tl.minimum(tl.maximum(longest, 1e-30), 1e30).to(tl.float32)) / 3)

@@ -20,61 +20,46 @@ from .rules import (
     Pointer,
     anywhere,
     area,
-    unpack_rule,
 )
 
-# The caller's arrays may be slices, whose alignment must not cause a compile.
-ARRAYS = ["boxes", "scores", "density", "count", "nearby", "classes"]
+
+class Column(NamedTuple):
+    pointer: Pointer
+    image_offset: Block
+    row_stride: Block
+    class_stride: Block
+    side_stride: Block  # within a row of four
 
 
-class Given(NamedTuple):
-    arrays: tl.tuple  # as in ARRAYS
-    strides: tl.tuple  # for each array, with the image's first; None if all are contiguous
-    # [B, 2 + room]: the slots in use, a bad-value flag, and each slot's row. None: a slot is a row.
-    picks: Pointer
-    picking: tl.tuple  # (the length of a row of `picks`, the bits of a class, those that matter)
-    size: Block
+class Source(NamedTuple):
+    """One image's input. A row of postprocess is `anchor << class_bits | label`."""
 
-
-def disguise(*numbers: int) -> tuple[int, ...]:
-    """Triton compiles anew for a 1 or a multiple of 16 in a tuple, whatever it is told."""
-    return tuple([2 * number + 3 for number in numbers])
-
-
-@triton.jit
-def reveal(number: Block) -> Block:
-    return (tl.cast(number, tl.int64) >> 1) - 1
-
-
-@triton.jit
-def _load(
-    given: Given, ARRAY: tl.constexpr, row: Block, column: Block, mask: Block, SIDE: tl.constexpr
-) -> Block:
-    """SIDE is a place in a row of four, or None. `column` is for an axis of classes."""
-    image = tl.program_id(1).to(tl.int64)
-    if given.strides is None:
-        at = image * given.size + row
-        if SIDE is not None:
-            at = 4 * at + SIDE
-    else:
-        steps = given.strides[ARRAY]
-        at = image * reveal(steps[0]) + row * reveal(steps[1])
-        if SIDE is not None:
-            at += SIDE * reveal(steps[len(steps) - 1])
-        if len(steps) == (3 if SIDE is None else 4):
-            at += column * reveal(steps[2])
-    return tl.load(given.arrays[ARRAY] + at, mask=mask, other=0)
+    boxes: Column
+    scores: Column
+    density: Column
+    extra: Column  # MA's count or NOH's nearby
+    classes: Column
+    picks: Pointer  # each slot's row. With None, a slot is a row
+    class_bits: Block
+    label_mask: Block  # the bits of a row that are its label
+    used: Block  # slots
 
 
 @triton.jit
-def _load4(
-    given: Given, ARRAY: tl.constexpr, row: Block, column: Block, mask: Block, like: Block
-) -> Box:
+def _load(column: Column, anchor: Block, label: Block, side: tl.constexpr, mask: Block) -> Block:
+    offset = column.image_offset + anchor.to(tl.int64) * column.row_stride
+    offset += tl.cast(label, tl.int64) * column.class_stride
+    offset += tl.cast(side, tl.int64) * column.side_stride
+    return tl.load(column.pointer + offset, mask=mask, other=0)
+
+
+@triton.jit
+def _load4(column: Column, anchor: Block, label: Block, mask: Block, like: Block) -> Box:
     return (
-        _load(given, ARRAY, row, column, mask, 0).to(like.dtype),
-        _load(given, ARRAY, row, column, mask, 1).to(like.dtype),
-        _load(given, ARRAY, row, column, mask, 2).to(like.dtype),
-        _load(given, ARRAY, row, column, mask, 3).to(like.dtype),
+        _load(column, anchor, label, 0, mask).to(like.dtype),
+        _load(column, anchor, label, 1, mask).to(like.dtype),
+        _load(column, anchor, label, 2, mask).to(like.dtype),
+        _load(column, anchor, label, 3, mask).to(like.dtype),
     )
 
 
@@ -96,30 +81,19 @@ def _corners(raw: Box, rule: Rule) -> Box:
 
 
 @triton.jit
-def picks_of(given: Given) -> Pointer:
-    return given.picks + tl.program_id(1) * reveal(given.picking[0])
-
-
-@triton.jit
-def slots_used(given: Given) -> Block:
-    if given.picks is None:
-        return given.size
-    else:
-        return tl.minimum(tl.load(picks_of(given)), given.size)
-
-
-@triton.jit
-def read_row(
-    given: Given, row: Block, present: Block, rule: Rule, KIND: tl.constexpr
+def read_slot(
+    source: Source, slot: Block, rule: Rule, KIND: tl.constexpr
 ) -> tuple[Candidate, Block, Box, Block]:
     """The candidate, its first state, its nearby, and whether it is bad."""
-    anchor, column, label = row, 0, tl.zeros_like(row).to(tl.int64)
-    if given.picks is not None:
-        bits = reveal(given.picking[1]).to(tl.int32)
-        anchor, column, label = row >> bits, row & (1 << bits) - 1, row & reveal(given.picking[2])
-    raw = _load4(given, 0, anchor, column, present, rule.gate)
+    present = slot < source.used
+    row, anchor, column, label = slot, slot, 0, tl.zeros_like(slot).to(tl.int64)
+    if source.picks is not None:
+        row = tl.load(source.picks + slot, mask=present, other=0)
+        anchor, column = row >> source.class_bits, row & (1 << source.class_bits) - 1
+        label = (row & source.label_mask).to(tl.int64)
+    raw = _load4(source.boxes, anchor, column, present, rule.gate)
     box = _corners(raw, rule)
-    score = _load(given, 1, anchor, column, present, None).to(box[0].dtype)
+    score = _load(source.scores, anchor, column, 0, present).to(box[0].dtype)
     score = tl.where(present, score, -INF)
     good = _finite4(raw) & (box[2] >= box[0]) & (box[3] >= box[1]) & (2 * area(box) < INF)
     good &= tl.abs(score) < INF
@@ -127,15 +101,15 @@ def read_row(
         good &= score >= 0
     zero = tl.zeros_like(score)
     density, state, nearby = zero, zero, (zero, zero, zero, zero)
-    if given.arrays[2] is not None:
-        density = _load(given, 2, anchor, column, present, None).to(score.dtype)
+    if source.density.pointer is not None:
+        density = _load(source.density, anchor, 0, 0, present).to(score.dtype)
     if KIND == MA:
-        state = _load(given, 3, anchor, column, present, None).to(score.dtype)
+        state = _load(source.extra, anchor, 0, 0, present).to(score.dtype)
     if KIND == NOH:
-        nearby = _load4(given, 4, anchor, column, present, rule.gate)
+        nearby = _load4(source.extra, anchor, 0, present, rule.gate)
     good &= (density > -INF) & (density <= 1) & (tl.abs(state) < INF) & _finite4(nearby)
-    if given.arrays[5] is not None:
-        number = _load(given, 5, anchor, column, present, None)
+    if source.classes.pointer is not None:
+        number = _load(source.classes, anchor, 0, 0, present)
         if number.dtype.is_floating():
             wide = number.to(tl.float64)
             good &= (tl.floor(wide) == wide) & (wide >= -(2.0**63)) & (wide < 2.0**63)
@@ -144,72 +118,63 @@ def read_row(
 
 
 @triton.jit
-def read_slot(
-    given: Given, slot: Block, present: Block, rule: Rule, KIND: tl.constexpr
-) -> tuple[Candidate, Block, Box, Block]:
-    row = slot
-    if given.picks is not None:
-        row = tl.load(picks_of(given) + 2 + slot, mask=present, other=0)
-    return read_row(given, row, present, rule, KIND)
-
-
-@triton.jit
-def _pick(given: Given, row: Block, passes: Block, rule: Rule, KIND: tl.constexpr) -> None:
+def _append(picks: Pointer, room: Block, row: Block, passes: Block) -> None:
     """Rows past the room are only counted."""
     if anywhere(passes):
         ones = passes.to(tl.int32)
-        place = 1 + tl.atomic_add(picks_of(given), tl.sum(ones), sem="relaxed") + tl.cumsum(ones)
-        tl.store(picks_of(given) + place, row, mask=passes & (place < reveal(given.picking[0])))
-        is_bad = anywhere(read_row(given, row, passes, rule, KIND)[3])
-        tl.atomic_or(picks_of(given) + 1, 1, mask=is_bad, sem="relaxed")
+        place = tl.atomic_add(picks, tl.sum(ones), sem="relaxed") + tl.cumsum(ones)
+        tl.store(picks + place, row, mask=passes & (place <= room))
 
 
-@triton.jit(do_not_specialize=["size", "class_count"], do_not_specialize_on_alignment=ARRAYS)
+@triton.jit(
+    do_not_specialize=[
+        "image_stride", "anchor_stride", "class_stride", "anchors", "classes", "class_bits", "room"
+    ],
+    do_not_specialize_on_alignment=["scores"],
+)  # fmt: skip
 def pick_candidates(
-    boxes: Pointer,
     scores: Pointer,
-    density: Pointer,
-    count: Pointer,
-    nearby: Pointer,
-    classes: Pointer,
-    strides: tl.tuple,
+    image_stride: Block,
+    anchor_stride: Block,
+    class_stride: Block,
+    anchors: Block,
+    classes: Block,
+    class_bits: Block,
+    threshold: tl.float64,
     picks: Pointer,
-    picking: tl.tuple,
-    size: Block,
-    packed_rule: tl.tuple,
-    class_count: Block,
-    KIND: tl.constexpr,
+    room: Block,
     IS_DOUBLE: tl.constexpr,
     MULTI_LABEL: tl.constexpr,
     ADJACENT: tl.constexpr,
     ANCHORS: tl.constexpr,
     CLASSES: tl.constexpr,
 ) -> None:
-    """For postprocess: lists what passes the score threshold in `picks`, which starts as zeros.
+    """For postprocess: fills `picks`, [B, 1 + room] zeros, with a count and the rows that pass.
 
     ADJACENT is the axis of `scores`, 1 or 2, whose stride is 1, if there is one.
     """
-    given = Given((boxes, scores, density, count, nearby, classes), strides, picks, picking, size)
-    rule = unpack_rule(packed_rule, tl.float64 if IS_DOUBLE else tl.float32)
-    anchor, bits = tl.program_id(0) * ANCHORS + tl.arange(0, ANCHORS), reveal(picking[1])
-    anchor_step = 1 if ADJACENT == 1 else reveal(strides[1][1])
-    class_step = 1 if ADJACENT == 2 else reveal(strides[1][2])
-    own_scores = scores + tl.program_id(1) * reveal(strides[1][0]) + anchor[:, None] * anchor_step
-    first_row = anchor << bits.to(tl.int32)
-    best = tl.full((ANCHORS, CLASSES), -INF, rule.gate.dtype)
+    image, anchor = (
+        tl.program_id(1).to(tl.int64),
+        tl.program_id(0) * ANCHORS + tl.arange(0, ANCHORS),
+    )
+    floor = tl.full((), threshold, tl.float64 if IS_DOUBLE else tl.float32)
+    anchor_step = 1 if ADJACENT == 1 else anchor_stride.to(tl.int64)
+    class_step = 1 if ADJACENT == 2 else class_stride.to(tl.int64)
+    own_scores = scores + image * image_stride + anchor[:, None] * anchor_step
+    own_picks, first_row = picks + image * (1 + room), anchor << class_bits
+    best = tl.full((ANCHORS, CLASSES), -INF, floor.dtype)
     best_label = tl.zeros((ANCHORS, CLASSES), tl.int32)
-    for first in range(0, class_count, CLASSES):
+    for first in range(0, classes, CLASSES):
         label = first + tl.arange(0, CLASSES)[None, :]
-        present = (anchor[:, None] < size) & (label < class_count)
+        present = (anchor[:, None] < anchors) & (label < classes)
         score = tl.load(own_scores + label * class_step, mask=present, other=0).to(best.dtype)
         # A NaN wins its anchor, so that it gets reported.
         score = tl.where(present, tl.where(score == score, score, INF), -INF)
         if MULTI_LABEL:
-            rows, passes = tl.ravel(first_row[:, None] + label), tl.ravel(score > rule.score_floor)
-            _pick(given, rows, passes, rule, KIND)
+            _append(own_picks, room, tl.ravel(first_row[:, None] + label), tl.ravel(score > floor))
         else:
             best_label, best = tl.where(score > best, label, best_label), tl.maximum(best, score)
     if not MULTI_LABEL:
         top = tl.max(best, 1)
-        row = first_row + tl.min(tl.where(best == top[:, None], best_label, class_count), 1)
-        _pick(given, row, top > rule.score_floor, rule, KIND)
+        top_label = tl.min(tl.where(best == top[:, None], best_label, classes), 1)
+        _append(own_picks, room, first_row + top_label, top > floor)

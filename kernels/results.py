@@ -3,29 +3,47 @@
 import triton
 import triton.language as tl
 
-from .reading import reveal
-from .rules import DECAY, INF, NAN, Block, Pointer, anywhere, load_rule, overlap, precedes
+from .rules import (
+    DECAY,
+    INF,
+    Block,
+    Pointer,
+    anywhere,
+    load_rule,
+    overlap,
+    precedes,
+)
 from .sweeps import best_of
-from .work import Work, candidate_at, hitters_of, load4, store4, work_of
+from .work import candidate_at, hitters_of, load4, store4, work_of
 
 
-@triton.jit
-def write_places(
-    work: Work,
-    outputs: tl.tuple,
-    shape: tl.tuple,
-    ranking: Pointer,
+@triton.jit(
+    do_not_specialize=["size", "width", "class_bits"],
+    do_not_specialize_on_alignment=["indices", "scores", "labels", "boxes"],
+)
+def write_result(
+    memory: Pointer,
     size: Block,
-    first: Block,
+    max_neighbours: Block,
+    ranking: Pointer,
+    width: Block,
+    class_bits: Block,
+    indices: Pointer,
+    scores: Pointer,
+    labels: Pointer,
+    boxes: Pointer,
+    IS_DOUBLE: tl.constexpr,
     ROWS: tl.constexpr,
     SCAN: tl.constexpr,
 ) -> None:
-    """Writes ROWS places, padding too, of the [B, width] fields of NMSResult or Detected.
+    """Writes ROWS places, padding too, of the [B, width] results. The last two are postprocess's.
 
-    `shape` is (width, the bits of a class). A survivor's place is the number of those that precede
-    it, unless `ranking` lists the slots in order.
+    A survivor's place is the number of those that precede it, unless `ranking` lists the slots in
+    order.
     """
+    work = work_of(memory, size, max_neighbours, IS_DOUBLE)
     image, count = tl.program_id(1).to(tl.int64), tl.load(work.survived)
+    first = tl.program_id(0) * ROWS
     place = first + tl.arange(0, ROWS)
     present, order = place < count, work.survivors if ranking is None else ranking + image * size
     slot = tl.load(order + place, mask=present, other=0)
@@ -37,51 +55,39 @@ def write_places(
         for start in range(0, tl.where(first < count, count, 0), SCAN):
             number = start + tl.arange(0, SCAN)[None, :]
             other = tl.load(work.survivors + number, mask=number < count, other=0)
-            other_score = tl.load(work.finals + other, mask=number < count, other=NAN)
+            other_score = tl.load(work.finals + other, mask=number < count, other=float("nan"))
             other_row = tl.load(work.rows + other, mask=number < count, other=0)
             ahead += precedes(other_score, other_row, score[:, None], row[:, None]).to(tl.int32)
         place = tl.where(present, tl.sum(ahead, 1), place)
 
-    width, bits = reveal(shape[0]), reveal(shape[1])
     at, fits = image * width + place, place < width
-    tl.store(outputs[3 if len(outputs) > 2 else 0] + at, tl.where(is_kept, row >> bits, -1), fits)
-    tl.store(outputs[1] + at, tl.where(is_kept, score, 0.0), mask=fits)
-    if len(outputs) > 2:
-        tl.store(outputs[2] + at, tl.where(is_kept, row & (1 << bits) - 1, -1), mask=fits)
-        store4(outputs[0], at, [tl.where(is_kept, side, 0.0) for side in box], fits)
-    tl.atomic_add(work.kept, tl.sum((is_kept & fits).to(tl.int32), 0), sem="relaxed")
+    tl.store(indices + at, tl.where(is_kept, row >> class_bits, -1), mask=fits)
+    tl.store(scores + at, tl.where(is_kept, score, 0.0), mask=fits)
+    if labels is not None:
+        tl.store(labels + at, tl.where(is_kept, row & (1 << class_bits) - 1, -1), mask=fits)
+        store4(boxes, at, [tl.where(is_kept, side, 0.0) for side in box], fits)
+    written = tl.sum((is_kept & fits).to(tl.int32), 0)
+    tl.atomic_add(work.kept, written, mask=written > 0, sem="relaxed")
 
 
-@triton.jit(do_not_specialize=["size"])
-def write_result(
-    memory: Pointer,
-    size: Block,
-    reach: Block,
-    outputs: tl.tuple,
-    shape: tl.tuple,
-    ranking: Pointer,
-    ROWS: tl.constexpr,
-    SCAN: tl.constexpr,
-) -> None:
-    first = tl.program_id(0).to(tl.int64) * ROWS
-    write_places(work_of(memory, size, reach), outputs, shape, ranking, size, first, ROWS, SCAN)
-
-
-@triton.jit(do_not_specialize=["size"])
+@triton.jit(
+    do_not_specialize=["size"], do_not_specialize_on_alignment=["densities", "counts", "partners"]
+)
 def write_attributes(
     memory: Pointer,
     size: Block,
-    reach: Block,
+    max_neighbours: Block,
     gate: tl.float64,
     densities: Pointer,
     counts: Pointer,
     partners: Pointer,
+    IS_DOUBLE: tl.constexpr,
     TILE: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> None:
     """For crowd_attributes, from lists of all that touch: each box's highest IoU, the number that
     reach `gate`, and the row that it overlaps most, or its own."""
-    work = work_of(memory, size, reach)
+    work = work_of(memory, size, max_neighbours, IS_DOUBLE)
     rule, slot = load_rule(work.rule), tl.program_id(0) * TILE + tl.arange(0, TILE)
     row = tl.load(work.rows + slot, mask=slot < size, other=0)
     length = tl.load(work.lengths + slot, mask=slot < size, other=0)

@@ -4,8 +4,6 @@ A box is a tuple (x1, y1, x2, y2) of scalars or blocks. `state` is the one numbe
 for a box: MA's count, or 1 if NOH rescued it.
 """
 
-import functools
-import struct
 from typing import NamedTuple, TypeAlias
 
 import triton
@@ -23,7 +21,7 @@ HARD, DECAY, NOH, MA = map(tl.constexpr, (_options.HARD, _options.DECAY, _option
 LINEAR, GAUSSIAN = (tl.constexpr(_options.DECAYS.index(name)) for name in ("linear", "gaussian"))
 XYXY, CXCYWH = (tl.constexpr(_options.BOX_FORMATS.index(name)) for name in ("xyxy", "cxcywh"))
 IOS = tl.constexpr(_options.METRICS.index("ios"))
-INF, NAN = tl.constexpr(float("inf")), tl.constexpr(float("nan"))
+INF = tl.constexpr(float("inf"))
 DIVISION_FLUSHES = tl.constexpr(triton.__version__.startswith("3.5."))  # subnormals, in div_rn
 RULE_NUMBERS = tl.constexpr(len(Rule._fields) - 1)  # all but the kind
 
@@ -38,39 +36,14 @@ class Candidate(NamedTuple):
     row: Block  # breaks ties: the row in the caller's arrays, or postprocess's anchor and class
 
 
-@functools.lru_cache(maxsize=256)
-def pack_rule(rule: Rule, itemsize: int) -> tuple[object, ...]:
-    """The rule as one argument. Only its kind is compiled in, so a new option compiles nothing.
-
-    Floats in a tuple arrive as float32, so a float64 travels as four pieces of 16 bits.
-    """
-    numbers = rule[1 : Rule._fields.index("decay")] if rule.kind == _options.HARD else rule[1:]
-    if itemsize == 4:
-        return tuple(map(float, numbers))
-    pieces = (struct.unpack("<4H", struct.pack("<d", number)) for number in numbers)
-    return tuple(tuple(map(float, each)) for each in pieces)
-
-
 @triton.jit
-def _unpack_number(packed: Block, DTYPE: tl.constexpr) -> Block:
-    if DTYPE == tl.float32:  # noqa: SIM300
-        return tl.full((), packed, DTYPE)
-    else:
-        bits = tl.zeros((), tl.int64)
-        for piece in tl.static_range(4):
-            bits |= tl.full((), packed[piece], tl.float32).to(tl.int64) << 16 * piece
-        return bits.to(DTYPE, bitcast=True)
-
-
-@triton.jit
-def unpack_rule(packed: tl.tuple, DTYPE: tl.constexpr) -> Rule:
-    numbers = ()  # Triton has no lists
+def round_rule(given: Rule, IS_DOUBLE: tl.constexpr) -> Rule:
+    """From float64 arguments to the arithmetic dtype, which holds each of them exactly."""
+    scalars = ()  # Triton has no lists
     for field in tl.static_range(RULE_NUMBERS):
-        number = (
-            _unpack_number(packed[field], DTYPE) if field < len(packed) else tl.zeros((), DTYPE)
-        )
-        numbers = numbers + (number,)  # type: ignore[assignment]  # noqa: RUF005
-    return Rule(0, *numbers)  # type: ignore[call-arg]
+        scalar = tl.full((), given[field + 1], tl.float64 if IS_DOUBLE else tl.float32)
+        scalars = scalars + (scalar,)  # type: ignore[assignment]  # noqa: RUF005
+    return Rule(0, *scalars)  # type: ignore[call-arg]
 
 
 @triton.jit

@@ -12,23 +12,19 @@ from torch import Tensor
 
 from crowdnms._options import Rule
 
-from .rules import (
-    Block,
-    Box,
-    Candidate,
-    Pointer,
-    may_hit,
-)
+from .rules import Block, Box, Candidate, Pointer, may_hit
 
-# In elements of the arithmetic dtype: the counters of each image, the rule, then each image's
-# COLUMNS and its lists.
-STATUS, RULE, COLUMNS = tl.constexpr(8), tl.constexpr(24), tl.constexpr(25)
+# The memory holds each image's counters, then the rule, then each image's columns and lists.
+STATUS_WORDS, _RULE_WORDS, _COLUMNS = 8, 32, 25  # a column has the arithmetic dtype's size
+STATUS, RULE, COLUMNS = map(tl.constexpr, (STATUS_WORDS, _RULE_WORDS, _COLUMNS))
 
 
 class Progress(NamedTuple):
     """What a sweep changes. Whole-GPU sweeps read one copy and write the other."""
 
-    standings: Pointer  # [slots] 0 if dropped; else the score (1 in a hard run), negated if kept
+    signed_scores: (
+        Pointer  # [slots] 0 if dropped; else the score (1 in a hard run), negated if kept
+    )
     states: Pointer  # [slots] as in rules.py
     last_hitters: Pointer  # [slots] the slot whose hit came last, or -1
 
@@ -41,6 +37,7 @@ class Work(NamedTuple):
     survived: Pointer  # the length of `survivors`
     done: Pointer  # the programs that have finished
     used: Pointer  # the number of slots in use
+    found: Pointer  # the number of candidates, which may be more than there are slots
     rule: Pointer
     rows: Pointer  # [slots], like the four below: a Candidate's fields
     boxes: Pointer
@@ -53,9 +50,9 @@ class Work(NamedTuple):
     open_slots: Pointer  # [slots]
     survivors: Pointer  # [slots] those not known to be dropped
     lengths: Pointer  # [slots] of the list of hitters; -1 for a bad row
-    starts: Pointer  # [slots] a list longer than `reach` is not stored: it is the slots from here
-    lists: Pointer  # [slots, reach]
-    reach: Block
+    starts: Pointer  # [slots] a list that is too long to be stored is the slots from here on
+    lists: Pointer  # [slots, max_neighbours]
+    max_neighbours: Block
     progress: Pointer
     slots: Block
 
@@ -64,27 +61,25 @@ def slots_for(size: int) -> int:
     return (size + 15) // 16 * 16  # keeps every column aligned
 
 
-def elements_for(images: int, size: int, reach: int, itemsize: int) -> int:
-    own = slots_for(size) * (COLUMNS.value + reach * 4 // itemsize)
-    return images * (STATUS.value + own) + RULE.value
+def words_for(images: int, size: int, max_neighbours: int, dtype: torch.dtype) -> int:
+    own = slots_for(size) * (_COLUMNS * dtype.itemsize // 4 + max_neighbours)
+    return images * (STATUS_WORDS + own) + _RULE_WORDS
 
 
-def counters_of(memory: Tensor, images: int) -> Tensor:
-    """The start of the memory, which is all that `status_of` needs."""
-    return memory[: images * STATUS.value]
+def read_status(memory: Tensor, images: int) -> tuple[int, int, int]:
+    """Waits for the highest `kept`, `bad` and `found` of any image."""
+    words = memory[: images * STATUS_WORDS].tolist()
+    if images == 1:
+        return words[0], words[1], words[5]
+    return max(words[::STATUS_WORDS]), max(words[1::STATUS_WORDS]), max(words[5::STATUS_WORDS])
 
 
-def status_of(memory: Tensor, images: int) -> tuple[list[int], bool]:
-    """Waits for each image's number of kept boxes, and whether any value was bad."""
-    counters = counters_of(memory, images).view(torch.int32).tolist()
-    step = len(counters) // images
-    return counters[::step], any(counters[1::step])
-
-
-def rows_and_finals(memory: Tensor, images: int, size: int) -> tuple[Tensor, Tensor]:
+def rows_and_finals(
+    memory: Tensor, images: int, size: int, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
     """Those two columns of Work, as [B, size]."""
-    columns = memory[images * STATUS.value + RULE.value :].view(images, -1, slots_for(size))
-    return columns[:, 0].view(torch.int32)[:, :size], columns[:, 1, :size]
+    own, slots = memory[images * STATUS_WORDS + _RULE_WORDS :].view(images, -1), slots_for(size)
+    return own[:, :size], own.view(dtype)[:, slots : slots + size]
 
 
 @triton.jit
@@ -93,19 +88,20 @@ def _ints(at: Pointer) -> Pointer:
 
 
 @triton.jit
-def work_of(memory: Pointer, size: Block, reach: Block) -> Work:
+def work_of(memory: Pointer, size: Block, max_neighbours: Block, IS_DOUBLE: tl.constexpr) -> Work:
     image, slots = tl.program_id(1).to(tl.int64), (size.to(tl.int64) + 15) // 16 * 16
-    columns = COLUMNS + reach * 32 // memory.dtype.element_ty.primitive_bitwidth
-    status = _ints(memory + STATUS * image)
-    rule = memory + STATUS * tl.num_programs(1)
-    first = rule + RULE + image * columns * slots
+    FLOATS: tl.constexpr = tl.pointer_type(tl.float64 if IS_DOUBLE else tl.float32)
+    words_per_slot = (2 * COLUMNS if IS_DOUBLE else COLUMNS) + max_neighbours
+    status, rule = memory + STATUS * image, memory + STATUS * tl.num_programs(1)
+    first = (rule + RULE + image * words_per_slot * slots).to(FLOATS)
     return Work(
         kept=status,
         bad=status + 1,
         survived=status + 2,
         done=status + 3,
         used=status + 4,
-        rule=rule,
+        found=status + 5,
+        rule=rule.to(FLOATS),
         rows=_ints(first),
         finals=first + slots,
         boxes=first + 2 * slots,
@@ -120,7 +116,7 @@ def work_of(memory: Pointer, size: Block, reach: Block) -> Work:
         first_states=first + 18 * slots,
         progress=first + 19 * slots,
         lists=_ints(first + COLUMNS * slots),
-        reach=reach,
+        max_neighbours=max_neighbours,
         slots=slots,
     )
 
@@ -162,7 +158,7 @@ def candidate_at(work: Work, slot: Block, mask: Block) -> Candidate:
 
 @triton.jit
 def list_of(work: Work, slot: Block) -> Pointer:
-    return work.lists + slot.to(tl.int64) * work.reach
+    return work.lists + slot.to(tl.int64) * work.max_neighbours
 
 
 @triton.jit
@@ -179,10 +175,10 @@ def hitters_of(
     """[TILE, CHUNK]: entries `first` and on of each slot's list, and which of them are hitters."""
     slot, length = slot[:, None], length[:, None]
     place = first + tl.arange(0, CHUNK)[None, :]
-    is_stored = length <= work.reach
+    is_stored = length <= work.max_neighbours
     hitter = tl.load(list_of(work, slot) + place, mask=is_stored & (first < length), other=0)
     present = place < length
-    if longest > work.reach:
+    if longest > work.max_neighbours:
         hitter = tl.where(is_stored, hitter, tl.load(work.starts + slot, mask=~is_stored) + place)
         own, present = candidate_at(work, slot, length > 0), present & (hitter < tl.load(work.used))
         present &= may_hit(candidate_at(work, hitter, present), own, rule, KIND)

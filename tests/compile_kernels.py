@@ -1,14 +1,12 @@
 """Compiles the kernels for a GPU that need not be present, and checks the code that comes out.
 
 Real calls run on a stand-in driver that compiles each launch and skips it, so the signatures are
-those of real launches. Usage: python tests/compile_kernels.py sm_90 [--all]
+those of real launches. Usage: python tests/compile_kernels.py sm_90 [--all | --forms]
 """
 
 import argparse
-import contextlib
 import itertools
 import os
-import random
 import re
 import subprocess
 import sys
@@ -22,7 +20,6 @@ import torch
 import triton
 from problems import make_problem
 from triton.backends.compiler import GPUTarget
-from triton.backends.nvidia.compiler import CUDABackend
 
 import crowdnms
 from crowdnms._inputs import Columns
@@ -35,7 +32,7 @@ TARGETS = {
     "sm_90": GPUTarget("cuda", 90, 32),
     "gfx942": GPUTarget("hip", "gfx942", 64),
 }
-IOU_KERNELS = {"link", "sweep_all", "write_attributes"}
+IOU_KERNELS = {"link", "sweep", "write_attributes"}
 MOST_SPILLED_BYTES = 64
 
 
@@ -80,37 +77,26 @@ def call(method, dtype, size, labels, cap=None, images=1, is_head=False, **optio
         launch.describe(tensors, rule)
 
 
-def lay_out_random_forms(count):
-    """Triton's layout passes can crash on one mix of arguments and not on the next. Stops there."""
-
-    class LaidOut(Exception):
-        pass
-
-    def stop(*_):
-        raise LaidOut
-
-    def run(self, *args, **kwargs):
-        with contextlib.suppress(LaidOut):
-            whole_run(self, *args, **kwargs)
-
-    whole_run, triton.JITFunction.run = triton.JITFunction.run, run
-    CUDABackend.make_llir = stop
-    pick = random.Random(0).choice
-    for _ in range(count):
-        method, size = pick(list(METHODS)), pick([100, 1000, 5000, 40_000])
-        dtype = pick([torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int32])
-        table = torch.zeros(1, size, 4, 4, dtype=dtype)
-        form = pick([lambda column: column, torch.Tensor.contiguous])
-        boxes, column, is_head = form(table[:, :, 0]), form(table[:, :, 0, 0]), pick([False, True])
-        named = {n: boxes if n == "nearby" else column for n in METHODS[method].attributes}
-        if is_head:
-            scores = pick([table[..., 0].contiguous(), table[..., 0].mT.contiguous().mT])
-            named.update(boxes=pick([boxes, table]), scores=scores, method=method)
-            named.update(multi_label=pick([False, True]))
-        else:
-            named.update(boxes=boxes, scores=column, classes=pick([None, column, column.long()]))
-        function = crowdnms.postprocess if is_head else FUNCTIONS[method]
-        function(**named, max_detections=100, check_values=False, backend="triton")
+def compile_every_form():
+    """Triton's layout passes can crash on one mix of arguments and not on the next."""
+    rules = [(method, {}) for method in METHODS] + [("adaptive", {"decay": "linear"})]
+    dtypes = [torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int32]
+    for (method, options), dtype in itertools.product(rules, dtypes):
+        options = options | {"max_detections": 100, "check_values": False, "backend": "triton"}
+        for size in (100, 100_000):  # the larger is sorted first
+            boxes = torch.zeros(1, size, 4, dtype=dtype)
+            column = boxes[..., 0]
+            named = {n: boxes if n == "nearby" else column for n in METHODS[method].attributes}
+            for classes in (None, column, column.long())[: 3 if size == 100 else 1]:
+                FUNCTIONS[method](boxes, column, classes=classes, **named, **options)
+            crowdnms.postprocess(boxes, boxes, method=method, **named, **options)
+    options = {"max_detections": 100, "check_values": False, "backend": "triton"}
+    for dtype, multi_label in itertools.product(dtypes, (False, True)):
+        boxes = torch.zeros(1, 100, 4, dtype=dtype)
+        for scores in (boxes, boxes.mT.contiguous().mT, boxes[..., ::2]):
+            crowdnms.postprocess(boxes, scores, multi_label=multi_label, **options)
+    for dtype, size in itertools.product((np.float32, np.float64), (100, 40_000)):
+        call("greedy", dtype, size, (0, 1), is_head=True)
 
 
 def registers_and_spills(kernel):
@@ -160,27 +146,29 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("target", choices=TARGETS)
     parser.add_argument("--all", action="store_true", help="every rule, dtype and size")
-    parser.add_argument("--forms", type=int, help="only lay out so many random forms of input")
+    parser.add_argument("--forms", action="store_true", help="only compile every form of input")
     arguments = parser.parse_args()
     compiled = compile_instead_of_launching(TARGETS[arguments.target])
     if arguments.forms:
         launch.INTERPRETED = True  # lets CPU tensors through
-        return lay_out_random_forms(arguments.forms)
-    small, usual, huge = 100, 5000, 40_000  # one launch; sweeps; sorted first
+        compile_every_form()
+        return print(f"{len(compiled)} kernels with Triton {triton.__version__}")
+    usual, huge = 1000, 40_000  # the larger is sorted first
     if arguments.all:
         methods, dtypes = ["greedy", "soft", "noh", "ma"], [np.float32, np.float64]
-        calls = itertools.product(methods, dtypes, [small, 1000, usual, huge], [(0, 1)])
+        calls = itertools.product(methods, dtypes, [usual, huge], [(0, 1)])
     else:
-        calls = [("greedy", np.float32, 1000, None), ("noh", np.float64, usual, None)]
-    for each in (*calls, ("ma", np.float32, small, (0, 1)), ("ma", np.float32, usual, (0, 1))):
+        calls = [("greedy", np.float32, usual, None), ("noh", np.float64, usual, None)]
+    for each in calls:
         call(*each)
     call("greedy", np.float32, usual, None, is_head=True)
-    call("soft", np.float32, usual, None, cap=300, is_head=True)
+    call("ma", np.float32, 0, (0, 1))  # a video may start with nobody in it
+    call("soft", np.float32, 0, None, cap=300, is_head=True)
 
     before, options = len(compiled), {"iou_threshold": 1, "box_format": "xywh"}
-    for size, cap, images in [(1, 1, 1), (16, 0, 2), (257, 1, 1), (1024, 16, 2), (8191, 100, 3)]:
+    for size, cap, images in [(1, 1, 1), (16, 0, 2), (257, 1, 1), (1024, 16, 2), (5000, 100, 64)]:
         call("ma", np.float32, size, (0, 1), cap, images, c1=1, **options)
-    for size, cap in [(1024, 1), (4001, 16)]:
+    for size, cap in [(1, 1), (1024, 1), (1201, 16)]:
         call("soft", np.float32, size, None, cap, 2, is_head=True, metric="ios", **options)
     assert len(compiled) == before, "a new size or option caused a compile"
     assert {kernel.name for kernel in compiled.values()} >= IOU_KERNELS

@@ -1,5 +1,4 @@
 import contextlib
-import dataclasses
 import os
 import shutil
 import socket
@@ -51,7 +50,7 @@ def tune_kernels(monkeypatch):
     from crowdnms.kernels import launch
 
     def change(**changes):
-        monkeypatch.setattr(launch, "tuning", dataclasses.replace(launch.Tuning(), **changes))
+        monkeypatch.setattr(launch, "tuning", launch.Tuning(**changes))
 
     return change
 

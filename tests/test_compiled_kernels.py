@@ -13,7 +13,7 @@ import pytest
         "sm_90",
         *(
             pytest.param(each, marks=pytest.mark.slow)
-            for each in ("sm_90 --all", "sm_90 --forms 60", "sm_80", "gfx942")
+            for each in ("sm_90 --all", "sm_90 --forms", "sm_80", "gfx942")
         ),
     ],
 )

@@ -14,7 +14,7 @@ from crowdnms._options import METHODS
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 each_method = pytest.mark.parametrize("method", METHODS)
-each_regime = pytest.mark.parametrize("size", [200, 1000, 6000, 20_000])
+each_regime = pytest.mark.parametrize("size", [200, 1000, 6000, 30_000])
 
 
 def on_gpu(array):
@@ -53,7 +53,7 @@ def counting_waits():
 def test_random_problems_agree_with_the_reference(method, dtype):
     for seed in range(20):
         problem = random_problem(method, dtype, seed, [1, 256, 257, 1024, 2049, 4095, 4097])
-        assert_right(problem, problem.run(on_gpu))
+        assert_right(problem, problem.run(on_gpu, backend="triton"))
 
 
 @each_method
@@ -190,6 +190,16 @@ def test_captured_and_compiled_graphs_read_new_input(function):
         torch.testing.assert_close(captured, expected, rtol=0, atol=0)
         torch.testing.assert_close(compiled(*head), expected, rtol=0, atol=0)
     assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
+
+
+def test_a_low_threshold_goes_through_the_host_in_one_copy_each_way():
+    problem = make_problem("ma", np.float32, "crowd", 1000, 2, iou_threshold=0)
+    ready = moved(problem)
+    with counting_waits() as waits:
+        result = ready.run()
+    assert len(waits) == 2
+    assert result.indices.is_cuda
+    assert_right(problem, result)
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

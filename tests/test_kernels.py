@@ -30,15 +30,13 @@ few_examples = settings(
     max_examples=max(settings().max_examples // (100 if IS_INTERPRETED else 50), 1)
 )
 # Sizes so small that a few boxes need several programs, runs, groups and chunks.
-_SMALL = {"rows": 4, "scan": 8, "fan": 2, "tile": 8, "chunk": 4, "warps": 1, "least_room": 4}
-_LAUNCHES = _SMALL | {"most_for_one_launch": 0}
+_SMALL = {"rows": 4, "scan": 8, "fan": 2, "tile": 8, "chunk": 4, "warps": 1, "room": 4}
 REGIMES = {
-    "one launch": _SMALL,
-    "no sweep": _LAUNCHES | {"sweeps": 0},
-    "sweeps": _LAUNCHES | {"sweeps": 3},
-    "sorted": _LAUNCHES | {"sweeps": 1, "least_sorted": 0, "most_pairs": 0, "most_bytes": 0},
-    "short lists": _LAUNCHES | {"sweeps": 2, "reach": 4},
-    "plain loop": _LAUNCHES | {"sweeps": 1, "patience": 0},
+    "one sweep": _SMALL | {"sweeps": 1},
+    "sweeps": _SMALL | {"sweeps": 3},
+    "sorted": _SMALL | {"sweeps": 1, "most_unsorted": 0, "pairs_per_sm": 0, "most_bytes": 0},
+    "short lists": _SMALL | {"sweeps": 2, "max_neighbours": 4},
+    "sequential loop": _SMALL | {"sweeps": 1, "sweep_budget": 0},
 }
 
 
@@ -71,7 +69,7 @@ def test_agrees_with_the_reference(regime, method, seed):
     [("greedy", {}), ("ma", {}), ("noh", {"rescue_weight": 0.3, "decay": "linear"})],
 )
 def test_chains_and_piles_outlast_the_sweeps(tune_kernels, method, options, layout):
-    tune_kernels(**_LAUNCHES | {"sweeps": 2, "reach": 16, "patience": 60})
+    tune_kernels(**_SMALL | {"sweeps": 2, "max_neighbours": 16, "sweep_budget": 60})
     problem = make_problem(method, np.float32, layout, 40, 2, **options)
     assert_right(problem, run(problem))
 
@@ -112,7 +110,7 @@ def test_a_batch_is_padded_like_the_engines(regime, cap):
         ("ma", 3, np.nan),
     ],
 )
-@pytest.mark.parametrize("name", ["one launch", "sorted"])
+@pytest.mark.parametrize("name", ["one sweep", "sorted"])
 def test_a_bad_row_raises_or_is_padding(tune_kernels, name, method, column, value):
     tune_kernels(**REGIMES[name])
     problem = make_problem(method, np.float32, "crowd", 10, 2)
@@ -140,7 +138,24 @@ def test_conversions_happen_on_the_device(tune_kernels):
     assert not kept.scores.requires_grad
     with pytest.raises(ValueError, match=r"classes\[1\] is 1.5"):
         crowdnms.soft_nms(boxes, scores, classes=on_device([1, 1.5, 2]), backend="triton")
-    assert crowdnms.soft_nms(boxes[:0], scores[:0], backend="triton").indices.shape == (0,)
+
+
+@pytest.mark.parametrize("cap", [None, 3])
+@pytest.mark.parametrize("rows", [(0,), (2, 0), (0, 5)])
+def test_no_boxes_or_no_images(rows, cap):
+    boxes, scores = np.zeros((*rows, 4), np.float32), np.zeros((*rows, 2), np.float32)
+    for function, own in ((crowdnms.greedy_nms, scores[..., 0]), (crowdnms.postprocess, scores)):
+        found = function(on_device(boxes), on_device(own), max_detections=cap, backend="triton")
+        for field, expected in zip(found, function(boxes, own, max_detections=cap), strict=True):
+            assert_array_equal(field.cpu(), expected, strict=True)
+
+
+def test_a_small_card_sorts_sooner(monkeypatch):
+    from crowdnms.kernels import tuning
+
+    for sms, sorts in ((28, True), (132, False)):
+        monkeypatch.setattr(tuning, "count_sms", lambda _, sms=sms: sms)
+        assert tuning.Tuning().sorts(torch.empty(0), 1, 10_000) == sorts
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -218,7 +233,7 @@ def test_postprocess_names_a_bad_anchor(multi_label, cap):
 
 @pytest.mark.skipif(IS_INTERPRETED, reason="needs a GPU, or a simulator of one")
 @pytest.mark.parametrize("method", METHODS)
-@pytest.mark.parametrize("sizes", [{}, {"least_sorted": 0, "most_pairs": 0, "sweeps": 2}])
+@pytest.mark.parametrize("sizes", [{}, {"most_unsorted": 0, "pairs_per_sm": 0, "sweeps": 2}])
 @settings(max_examples=max(settings().max_examples // 8, 1))
 @given(seed=st.integers(0, 2**32))
 def test_real_sizes_of_block(tune_kernels, method, sizes, seed):

@@ -1,6 +1,9 @@
 """Tensors, and the operators under torch.compile and torch.export; on a GPU too if there is one."""
 
 import contextlib
+import functools
+import io
+import re
 import subprocess
 import sys
 import warnings
@@ -105,6 +108,7 @@ def gpu_module(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (8, 0))
     monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
     monkeypatch.setattr("crowdnms.kernels.probe.do_nothing", {(1,): lambda: None})
+    monkeypatch.setattr(_gpu, "_uncompilable", set())
     _gpu._warn_once.cache_clear()
     return _gpu
 
@@ -141,11 +145,108 @@ def test_a_gpu_that_triton_cannot_serve_takes_the_cpp_path_with_one_warning(
         crowdnms.greedy_nms(boxes, scores, backend="triton")
 
 
-def test_a_fault_in_our_own_kernels_raises(gpu_module, monkeypatch):
-    monkeypatch.setattr("crowdnms.kernels.launch._link", lambda *_: fail_to_build())
-    monkeypatch.setattr("crowdnms.kernels.launch._on_device", contextlib.nullcontext)
-    with pytest.raises(RuntimeError, match="C compiler"):
-        crowdnms.greedy_nms(*(each.as_subclass(OnGpu) for each in tensors("cpu", "greedy")))
+class BrokenKernel:
+    __name__ = "link"
+
+    def __init__(self, compiles):
+        self.compiles, self.launches = compiles, 0
+
+    def __getitem__(self, grid):
+        self.launches += 1
+        raise RuntimeError("illegal memory access" if self.compiles else "PassManager::run failed")
+
+    def warmup(self, *arguments, **options):
+        if not self.compiles:
+            raise RuntimeError("PassManager::run failed")
+
+
+def on_gpu(method="greedy"):
+    return [each.as_subclass(OnGpu) for each in tensors("cpu", method)]
+
+
+def test_a_kernel_that_does_not_compile_gives_way_to_cpp(gpu_module, monkeypatch):
+    monkeypatch.setattr("crowdnms.kernels.launch.link", link := BrokenKernel(compiles=False))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(2):
+            kept = crowdnms.nms(*on_gpu(), 0.5)
+            found = crowdnms.postprocess(*on_gpu())
+    ours = [str(each.message) for each in caught if each.category is UserWarning]
+    assert ["cannot compile link (RuntimeError: PassManager" in each for each in ours] == [True]
+    assert link.launches == 2  # it does not try the same form again
+    torch.testing.assert_close(kept, crowdnms.nms(*tensors("cpu", "greedy"), 0.5))
+    torch.testing.assert_close(found, crowdnms.postprocess(*tensors("cpu", "greedy")))
+    with pytest.raises(RuntimeError, match="PassManager"):
+        crowdnms.greedy_nms(*on_gpu(), backend="triton")
+
+
+def test_a_fault_at_run_time_raises(gpu_module, monkeypatch):
+    monkeypatch.setattr("crowdnms.kernels.launch.link", BrokenKernel(compiles=True))
+    with pytest.raises(RuntimeError, match=r"^illegal memory access"):
+        crowdnms.greedy_nms(*on_gpu())
+
+
+@pytest.mark.parametrize(
+    ("setup", "cause"),
+    [
+        ("sys.modules['triton'] = types.ModuleType('triton')", "AttributeError"),  # a stray folder
+        ("import triton; inspect.getsourcelines = lambda _: open('/no/source')", "Error"),  # frozen
+    ],
+)
+def test_any_failure_to_import_the_kernels_gives_way_to_cpp(setup, cause):
+    pytest.importorskip("triton", minversion="3.5")
+    script = f"""
+import inspect, os, sys, types, torch, crowdnms
+os.environ["TRITON_INTERPRET"] = "0"
+{setup}
+class OnGpu(torch.Tensor):
+    is_cuda = True
+print(crowdnms.nms(torch.ones(1, 4).as_subclass(OnGpu), torch.ones(1), 0.5).tolist())
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.stdout == "[0]\n", done.stderr
+    assert re.search(rf"cannot be imported \(\w*{cause}", done.stderr)
+
+
+def test_one_image_with_a_low_threshold_goes_through_the_host(gpu_module, monkeypatch):
+    monkeypatch.setattr("crowdnms.kernels.launch.link", BrokenKernel(compiles=True))
+    boxes, scores = on_gpu("soft")
+    options = {"decay": "gaussian", "iou_threshold": 0}
+    for function in (crowdnms.soft_nms, functools.partial(crowdnms.postprocess, method="soft")):
+        batch = boxes[None], scores[None, :, None]
+        for given in ((boxes, scores), batch):
+            expected = function(*(each.as_subclass(torch.Tensor) for each in given), **options)
+            torch.testing.assert_close(function(*given, **options), expected, rtol=0, atol=0)
+        # The caller asks for the kernels, must not wait, or has a batch for them to share.
+        for given, more in (
+            (batch, {"backend": "triton"}),
+            (batch, {"check_values": False, "max_detections": 5}),
+            ([torch.cat([each, each]) for each in batch], {}),
+        ):
+            with pytest.raises(RuntimeError, match="illegal memory access"):
+                function(*given, **options, **more)
+
+
+@pytest.mark.parametrize("size", [0, 1, 7])
+def test_the_host_gets_one_copy_and_returns_one(size):
+    boxes, scores, density, count = (each[:size] for each in tensors("cpu"))
+    table = torch.stack([scores, density], 1).requires_grad_()
+    columns = boxes.bfloat16(), table[:, 0], table[:, 1].double(), count.to(torch.int8)
+    moves = []
+
+    class CountMoves(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            is_read = function is torch.Tensor.numpy and args[0].data_ptr() in sources
+            if is_read or function in (torch.Tensor.to, torch.Tensor.cpu):
+                moves.append(function)
+            return function(*args, **kwargs or {})
+
+    sources = {each.data_ptr() for each in columns} - {0}
+    with CountMoves():
+        found = crowdnms.ma_nms(*(each.as_subclass(OnGpu) for each in columns), backend="cpp")
+    assert len(moves) == 2
+    torch.testing.assert_close(found, crowdnms.ma_nms(*columns), rtol=0, atol=0)
+    torch.save(tuple(found), io.BytesIO())  # it refuses memory that two dtypes share
 
 
 @pytest.mark.parametrize(("images", "cap"), [((), None), ((3,), None), ((3,), 7)])
