@@ -27,19 +27,19 @@ MOST_BOXES_FOR_QUADRATIC = 20_000  # the reference and OpenCV's Soft-NMS take mi
 
 
 def workloads(paths: list[Path], quick: bool) -> Iterator[tuple[str, list[Frame]]]:
-    for number, path in enumerate(paths or [None]):
+    for path in paths or [None]:
         name, frames = read_frames(path)
-        if path is None:
-            yield (
-                "simulated, quiet",
-                [{n: c[:100] for n, c in f.items()} for f in above(frames, 0.05)],
-            )
-        if mean_size(frames) < 5000:
-            yield f"{name}, score > 0.05", above(frames, 0.05)
+        if mean_size(frames) >= 5000:
+            yield name, frames
+            continue
+        confident = above(frames, 0.05)
+        yield f"{name}, the first 20", [{n: c[:20] for n, c in f.items()} for f in confident]
+        yield f"{name}, score > 0.05", confident
         yield name, frames
-        if number == 0 and not quick and mean_size(frames) < 5000:
-            yield f"{name}, 9 frames tiled", [tiled(frames, 9, 9 * n) for n in range(8)]
-            yield f"{name}, 100 frames tiled", [tiled(frames, 100)]
+        # Many distinct images, or the branch predictor would learn them.
+        for count, images in [] if quick else [(4, 48), (9, 24), (100, 4)]:
+            large = [tiled(frames, count, first * len(frames) // images) for first in range(images)]
+            yield f"{name}, {count} frames tiled", large
 
 
 def check_against_reference(method: str, frames: list[Frame]) -> None:

@@ -71,10 +71,11 @@ def heads(frames: list[Frame]) -> Iterator[Row]:
     outputs = [head_output(frame, random).T for frame in frames[:4]]
     for name, convert in (("transposed", np.asarray), ("contiguous", np.ascontiguousarray)):
         calls = [(convert(raw[:, :4]), convert(raw[:, 4:])) for raw in outputs]
-        one_max = np.max, [each[1:] for each in calls]
+        one_max = np.max, [each[1:] for each in calls]  # of float32, which is the quickest
         yield f"postprocess, {name}", (crowdnms.postprocess, calls), one_max
-        tensors = [tuple(map(torch.from_numpy, each)) for each in calls]
-        yield f"postprocess, {name} tensors", (crowdnms.postprocess, tensors), one_max
+        for dtype in (torch.float32, torch.float16, torch.bfloat16):
+            tensors = [tuple(torch.from_numpy(c).to(dtype) for c in each) for each in calls]
+            yield f"postprocess, {name}, {dtype}", (crowdnms.postprocess, tensors), one_max
 
 
 def compare(rows: Iterator[Row]) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""Awkward layouts, a million boxes, crowd_attributes, and the cost of the import."""
+"""Awkward layouts, merging, a million boxes, crowd_attributes, and the cost of the import."""
 
 import argparse
 import functools
@@ -73,6 +73,22 @@ def time_layouts() -> None:
     print(format_table([f"{SIZE:,} boxes", *METHODS], zip(frames, *columns, strict=True)))
 
 
+def time_merging() -> None:
+    random, rows = np.random.default_rng(0), []
+    for size in (25_000, 100_000, 400_000):
+        side = 25 * size**0.5
+        boxes = np.c_[random.uniform(0, side, (size, 2)), random.uniform(30, 60, (size, 2))]
+        scores = random.uniform(0.1, 1, size)
+        boxes[::50, 2:], scores[::50] = side / 3, scores[::50] / 10
+        calls = [(to_xyxy(boxes, "xywh").astype(np.float32), scores.astype(np.float32))]
+        functions = crowdnms.greedy_nms, crowdnms.merge_boxes
+        times = time_jobs(
+            {f.__name__: (functools.partial(f, metric="ios"), calls) for f in functions}
+        )
+        rows.append([f"{size:,}", *(f"{seconds * 1e3:.1f}" for seconds in times.values())])
+    print(format_table(["IoS with 2% large, weak boxes, ms", *times], rows))
+
+
 def kilobytes(field: str) -> int:
     return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
@@ -123,6 +139,8 @@ def main() -> None:
     crowdnms.set_num_threads(1)
     print(describe_machine(), end="\n\n")
     time_layouts()
+    print()
+    time_merging()
     for path in paths:
         print()
         time_a_million(read_frames(path)[1])

@@ -150,11 +150,12 @@ def fuzz_merging(random, problem):
 
 def fuzz_postprocess(random, problem, place):
     """Any column stands in for the scores, so they come as [N] and as [N, 4]."""
-    boxes, scores = problem.columns[0], problem.columns[place]
+    boxes, scores, attributes = problem.columns[0], problem.columns[place], problem.columns[2:]
     if isinstance(boxes, np.ndarray) and boxes.ndim == 2 and random.integers(3) == 0:
-        boxes = np.stack([boxes, boxes[::-1]] * 2, axis=1)  # a box for each class
+        boxes = np.stack([boxes, boxes[::-1]] * 2, axis=1)[None]  # a box for each class
+        scores, *attributes = ([each] for each in (scores, *attributes))
     options = {name: value for name, value in problem.options.items() if name != "classes"}
-    options |= dict(zip(METHODS[problem.method].attributes, problem.columns[2:], strict=True))
+    options |= dict(zip(METHODS[problem.method].attributes, attributes, strict=True))
     options |= {"method": problem.method, "multi_label": bool(random.integers(2))}
     found, expected = (
         outcome(crowdnms.postprocess, boxes, scores, backend=backend, **options)

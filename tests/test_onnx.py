@@ -134,7 +134,7 @@ def test_postprocess(method, seed, dtype):
     scores = random.random((*columns["scores"].shape, classes)).astype(dtype) ** 3
     scores[random.random(scores.shape) < 0.05] = np.nan
     columns["scores"] = scores[:, 0] if scores.shape == (anchors, 1) else scores
-    if seed % 2 and columns["scores"].ndim > 1:
+    if seed % 2 and columns["scores"].ndim > 2:
         columns["boxes"] = columns["boxes"][..., None, :] + np.arange(classes, dtype=dtype)[:, None]
     labelling = Labelling(*map(bool, random.integers(2, size=2)))
     options = problem.options | {"score_threshold": 0.1}
@@ -168,6 +168,21 @@ def test_greedy_on_one_image_needs_no_loop():
     batch = make_problem("greedy", np.float32, "crowd", 9, 1).take(np.arange(9)[None])
     used = operators(nms_model(*split(batch), dynamic=False).graph)
     assert used & {"Loop", "NonMaxSuppression"} == {"NonMaxSuppression"}
+
+
+def test_greedy_takes_many_classes_in_passes():
+    """No matrix may hold every class for every candidate."""
+    problem = make_problem("greedy", np.float32, "pile", 3000, 1, labels=range(-600, 603))
+    columns, options = split(problem)
+    model = nms_model(columns, options)
+    assert_same(session(model).run(None, columns), problem.run())
+    assert "NonMaxSuppression" in operators(model.graph) - {n.op_type for n in model.graph.node}
+    head = {
+        "boxes": columns["boxes"][:40],
+        "scores": columns["scores"].reshape(40, 75).repeat(3, 1),
+    }
+    wanted = crowdnms.postprocess(**head, multi_label=True, score_threshold=None)
+    assert_same(in_onnx(head, options, Labelling(True, False), dynamic=False), wanted)
 
 
 def test_wrong_shapes_and_old_opsets_are_refused():

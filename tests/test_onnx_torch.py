@@ -95,8 +95,9 @@ def test_any_number_of_boxes(function, dynamo, tmp_path):
         torch.testing.assert_close(run(crowd(*shape)), list(function(*crowd(*shape))))
     used = operators(model.graph)
     assert all(onnx.defs.has(name) for name in used)
-    if function is drop_ins:
-        assert used & {"Loop", "NonMaxSuppression"} == {"NonMaxSuppression"}
+    if function is drop_ins:  # `nms` needs no Loop. `batched_nms` has one, over its classes
+        outermost = [node.op_type for node in model.graph.node]
+        assert (outermost.count("NonMaxSuppression"), outermost.count("Loop")) == (1, 1)
 
 
 @pytest.mark.parametrize(

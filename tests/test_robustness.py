@@ -75,7 +75,7 @@ def test_forked_data_loader_workers_after_threads(batch):
 def test_the_extension_survives_any_bits(instruction_set, method):
     random = np.random.default_rng(0)
     cast, options = make_problem(
-        method, np.float32, "crowd", 600, 1, (0,), check_values=False
+        method, np.float32, "crowd", 4000, 1, (0,), check_values=False
     ).prepared()
     for _ in range(30):
         noise = [
@@ -86,13 +86,14 @@ def test_the_extension_survives_any_bits(instruction_set, method):
         ]
         noise[0].sort(axis=1)
         indices, _ = _core.suppress(options.plan, *noise[:5], random.choice([0, 1]) * noise[5])
-        assert len(set(indices) & set(range(600))) == len(indices)
+        assert len(set(indices) & set(range(4000))) == len(indices)
     assert _core.suppress(options.plan, cast.boxes, cast.scores[1:], *cast[2:]) is None
     assert _core.suppress(options.plan, "boxes", *cast[1:]) is None
 
 
-def test_arrays_that_change_during_a_call_cannot_crash_it():
-    problem = make_problem("ma", np.float32, "crowd", 5000, 1, range(5), check_values=False)
+@pytest.mark.parametrize("method", ["adaptive", "ma"])  # on the grid, and on the tree
+def test_arrays_that_change_during_a_call_cannot_crash_it(method):
+    problem = make_problem(method, np.float32, "crowd", 5000, 1, range(5), check_values=False)
     columns = [*problem.columns, problem.options["classes"]]
     originals, done = [column.copy() for column in columns], threading.Event()
 

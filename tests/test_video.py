@@ -146,6 +146,28 @@ def test_containers(finder, name, codec):
     assert_allclose(table("det.txt")[:, 2:6], [[n + 1, 5, 10, 30] for n in range(40)], atol=1)
 
 
+@pytest.mark.parametrize("is_full_range", [False, True])
+@pytest.mark.parametrize(
+    ("matrix", "red_share", "blue_share"),
+    [(1, 0.2126, 0.0722), (2, 0.299, 0.114), (6, 0.299, 0.114), (9, 0.2627, 0.0593)],
+    ids=["BT.709", "unstated", "BT.601", "BT.2020"],
+)
+def test_colours_follow_the_videos_matrix_and_range(matrix, red_share, blue_share, is_full_range):
+    red, _, blue = colour = np.array([40, 200, 60])
+    luma = colour @ [red_share, 1 - red_share - blue_share, blue_share]
+    yuv = np.array([luma, (blue - luma) / (2 - 2 * blue_share), (red - luma) / (2 - 2 * red_share)])
+    yuv = yuv + [0, 128, 128] if is_full_range else yuv * [219, 224, 224] / 255 + [16, 128, 128]
+    planes = np.tile(yuv.round().astype(np.uint8)[:, None, None], (1, HEIGHT, WIDTH))
+    frame = av.VideoFrame.from_ndarray(planes, format="yuv444p")
+    with av.open("a.mkv", "w") as container:
+        stream = container.add_stream("ffv1", 25, width=WIDTH, height=HEIGHT, pix_fmt="yuv444p")
+        for tagged in (stream.codec_context, frame):
+            tagged.colorspace, tagged.color_range = matrix, 1 + is_full_range
+        container.mux(stream.encode(frame) + stream.encode(None))
+    with contextlib.closing(Video(Path("a.mkv"))) as video:
+        assert_allclose(next(iter(video)).image.getpixel((9, 9)), colour, atol=2)
+
+
 def test_the_drawing_keeps_times_colours_and_odd_sizes(finder):
     images = [*walk(3, (97, 65)), Image.new("RGB", (97, 65))]
     encode("a.mkv", images, "ffv1", "yuv444p10le", ticks=[5, 6, 16, 50])

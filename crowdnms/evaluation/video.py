@@ -29,13 +29,20 @@ _TURNS = {
 _ANY_TAGS: Any = {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
 _SECONDS_OF_SLACK = 1  # whole files also end a little before their stated length
 _TICK = Fraction(1, 90_000)
-_BT601 = 6  # FFmpeg's number for the colour matrix that it converts RGB with
+_BT709, _BT601 = 1, 6  # FFmpeg's numbers for colour matrices; it converts RGB with the second
 
 
 class Frame(NamedTuple):
     number: int  # from 1
     seconds: float  # from the first frame
     image: Image.Image
+
+
+def _to_rgb(frame: Any, width: int, height: int) -> Image.Image:
+    # Before PyAV 17, a frame's own matrix and range are used only if the target's differ from them.
+    other_matrix = _BT601 if frame.colorspace == _BT709 else _BT709
+    colours = {"dst_colorspace": other_matrix, "src_color_range": frame.color_range}
+    return Image.fromarray(frame.to_ndarray(width=width, height=height, format="rgb24", **colours))
 
 
 class Video:
@@ -126,7 +133,7 @@ class Video:
             last = tick
             if (frame.width, frame.height) != (width, height):
                 notify(f"{self.path} changes size; all frames are scaled to that of the first")
-            image = Image.fromarray(frame.to_ndarray(width=width, height=height, format="rgb24"))
+            image = _to_rgb(frame, width, height)
             upright = image if self._turn is None else image.transpose(self._turn)
             yield Frame(number, float(seconds), upright)
 

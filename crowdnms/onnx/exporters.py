@@ -115,7 +115,8 @@ def _replay(g: Any, graph: GraphProto, dtypes: dict[str, Any], values: dict[str,
         attributes = {each.name: helper.get_attribute_value(each) for each in node.attribute}
         if body := attributes.get("body"):
             outputs = g.op("Loop", *inputs, outputs=count)
-            inner = dataclasses.replace(g, block=outputs[0].node().addBlock())
+            loop = (outputs[0] if count > 1 else outputs).node()
+            inner = dataclasses.replace(g, block=loop.addBlock())
             for declared in body.input:
                 define(declared.name, inner.block.addInputToBlock())
             for result in _replay(inner, body, dtypes, values):

@@ -35,9 +35,11 @@ def add_nms(
     for name in [name for name in columns if ranks[name] == 0]:
         columns[name] = graph.op("Expand", columns[name], sizes)
     box_for_each_class = ranks["boxes"] > row_axes + 1
+    last_size = shapes["scores"][-1] if ranks["scores"] > 1 else 1
+    class_count = last_size if labelling and isinstance(last_size, int) else None
 
     def one_image(image: Mapping[str, Value]) -> list[Value]:
-        return _one_image(image, dtype, rule, cap, labelling, box_for_each_class)
+        return _one_image(image, dtype, rule, cap, labelling, box_for_each_class, class_count)
 
     if row_axes == 1:
         return one_image(columns)
@@ -109,6 +111,7 @@ def _one_image(
     cap: int | None,
     labelling: Labelling | None,
     box_for_each_class: bool,
+    class_count: int | None,
 ) -> list[Value]:
     graph, scores = image["boxes"].graph, image["scores"].astype(dtype)
     if labelling:
@@ -131,7 +134,7 @@ def _one_image(
         Candidates(corners, scores, classes=classes, **attributes), rule
     )
 
-    kept, scores = suppress(candidates, rule, cap)
+    kept, scores = suppress(candidates, rule, cap, class_count)
     if not labelling:
         return [rows[good[kept]], scores]
     boxes = candidates.corners.take(kept, axis=1).transpose(1, 0)

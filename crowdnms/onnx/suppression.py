@@ -16,6 +16,7 @@ from .._options import DECAYS, HARD, MA, METRICS, NOH, Rule
 from .builder import INT64_MAX, Value
 
 _LEADERS = 96  # more make fewer rounds, but are compared all with all
+_CLASSES_AT_ONCE = 100  # NonMaxSuppression takes a score for each class and candidate
 
 
 class Candidates(NamedTuple):
@@ -27,14 +28,19 @@ class Candidates(NamedTuple):
     classes: Value | None = None  # [n]
 
 
-def suppress(boxes: Candidates, rule: Rule, cap: int | None) -> tuple[Value, Value]:
-    """The candidates kept and their scores, in the order kept."""
+def suppress(
+    boxes: Candidates, rule: Rule, cap: int | None, class_count: int | None
+) -> tuple[Value, Value]:
+    """The candidates kept and their scores, in the order kept. `class_count` may be unknown."""
     is_greedy = rule.kind == HARD and not rule.adaptive_gate and METRICS[rule.metric] == "iou"
     if rule.allow_inverted or (is_greedy and rule.gate > 0 and boxes.scores.dtype == np.float32):
-        rows = _by_operator(boxes, rule, cap)
-        if boxes.classes is None and boxes.scores.dtype == np.float32:
-            return rows, boxes.scores[rows]
-        final = _closed(boxes.scores).put(rows, boxes.scores[rows])
+        if boxes.classes is None or (class_count or math.inf) <= _CLASSES_AT_ONCE:
+            rows = _by_operator(boxes, rule, cap)
+            if boxes.classes is None and boxes.scores.dtype == np.float32:
+                return rows, boxes.scores[rows]
+            final = _closed(boxes.scores).put(rows, boxes.scores[rows])
+        else:
+            final = _by_operator_in_passes(boxes, boxes.classes, rule, cap)
     else:
         final = _Rounds(boxes, rule, cap).run()
     rows = (final > -math.inf).true_places()
@@ -73,6 +79,23 @@ def _by_operator(boxes: Candidates, rule: Rule, cap: int | None) -> Value:
         dtype=np.int64,
     )
     return kept.take(2, axis=1)
+
+
+def _by_operator_in_passes(boxes: Candidates, classes: Value, rule: Rule, cap: int | None) -> Value:
+    """Each candidate's score if it is kept, or -inf. A pass takes a range of the labels."""
+    graph = classes.graph
+    labels = graph.op("Unique", graph.concat(classes, [0]))  # ascending, and never empty
+
+    def one_pass(number: Value, final: Value) -> list[Value | None]:
+        first = number.unsqueeze(0) * _CLASSES_AT_ONCE
+        own = labels.cut(first, first + _CLASSES_AT_ONCE)
+        members = (~((classes < own[0]) | (classes > own[-1]))).true_places()
+        corners, scores = boxes.corners.take(members, axis=1), boxes.scores[members]
+        rows = _by_operator(Candidates(corners, scores, classes=classes[members]), rule, cap)
+        return [None, final.put(members[rows], scores[rows])]
+
+    passes = (labels.size() + (_CLASSES_AT_ONCE - 1)) / _CLASSES_AT_ONCE
+    return graph.loop(passes, [_closed(boxes.scores)], [(None,)], one_pass)[0]
 
 
 class _Rounds:
