@@ -45,7 +45,8 @@ int64_t suppress(const Image<T>& image, const Rule& rule, const Kept<T>& kept, c
   auto differs = [&](uint32_t row) { return image.classes[row] != image.classes[*rows]; };
   Image<T> own = image;
   if (own.classes && std::none_of(rows, rows + open.size, differs)) own.classes = nullptr;
-  if (own.classes || kept.groups || suits_regions(image, rule, open.size, kept.capacity))
+  if (own.classes || kept.groups || suits_regions(image, rule, open.size, kept.capacity) ||
+      (open.lack_area && open.size > Tree<T>::kMostWithoutLevels))
     return suppress_in_parts(own, rule, rows, open, kept, arena, poll);
 
   if (GridLoop<T> loop(image, rule, arena); loop.run(rows, open.size, kept.capacity)) {
@@ -53,8 +54,6 @@ int64_t suppress(const Image<T>& image, const Rule& rule, const Kept<T>& kept, c
       kept.rows[at] = loop.sure[at], kept.scores[at] = image.scores[loop.sure[at]];
     return loop.sure_count;
   }
-  if (open.lack_area && open.size > Tree<T>::kMostWithoutLevels)
-    return suppress_in_parts(own, rule, rows, open, kept, arena, poll);
 
   Loop<T> loop(image, rule, rows, open.size, arena, poll);
   const uint32_t count = loop.run(kept.capacity);

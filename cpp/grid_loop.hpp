@@ -82,6 +82,7 @@ class GridLoop {
         sure[sure_count++] = group[__builtin_ctz(rest)];
       for (uint32_t rest = waiting; rest; rest &= rest - 1)
         unsure[unsure_count++] = group[__builtin_ctz(rest)];
+      if (first == size) break;
       grid.file(blocks, winners);
       if (waiting) doubts->file(blocks, waiting);
       if (grid.gave_up() || (doubts && doubts->gave_up())) return false;

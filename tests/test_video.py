@@ -156,7 +156,8 @@ def test_colours_follow_the_videos_matrix_and_range(matrix, red_share, blue_shar
     red, _, blue = colour = np.array([40, 200, 60])
     luma = colour @ [red_share, 1 - red_share - blue_share, blue_share]
     yuv = np.array([luma, (blue - luma) / (2 - 2 * blue_share), (red - luma) / (2 - 2 * red_share)])
-    yuv = yuv + [0, 128, 128] if is_full_range else yuv * [219, 224, 224] / 255 + [16, 128, 128]
+    scale, black = (255, 0) if is_full_range else (np.array([219, 224, 224]), 16)
+    yuv = yuv * scale / 255 + np.array([black, 128, 128])
     planes = np.tile(yuv.round().astype(np.uint8)[:, None, None], (1, HEIGHT, WIDTH))
     frame = av.VideoFrame.from_ndarray(planes, format="yuv444p")
     with av.open("a.mkv", "w") as container:
