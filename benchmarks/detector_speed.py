@@ -11,11 +11,12 @@ import torch
 from harness import describe_machine, method_job, time_jobs
 from PIL import Image
 
+from crowdnms._io.files import list_images
+from crowdnms._io.images import open_image
 from crowdnms._options import METHODS
 from crowdnms.cli.common import format_table
 from crowdnms.detector import Detector, load
 from crowdnms.detector.inference import HEADS, MIN_SCORE
-from crowdnms.evaluation.images import list_images, open_image
 
 
 def time_heads(

@@ -110,7 +110,7 @@ def time_methods(title: str, frames: list[Frame], convert: Callable[[Any], Any])
             others["eager loop"] = functools.partial(eager_loop, method), ours[1][:1]
         kept = ours[0](*ours[1][0]).indices
         check_same_boxes("C++", kept, cpp[0](*cpp[1][0]).indices)
-        for name in others.keys() & {"eager loop", "torchvision" * (method == "greedy")}:
+        for name in others.keys() & {"torchvision" if method == "greedy" else "eager loop"}:
             check_same_boxes(name, kept, others[name][0](*others[name][1][0]))
         jobs = {"ours": ours, "cpp": cpp, **others}
         times = time_jobs({name: finished(job) for name, job in jobs.items()}, 0.2)

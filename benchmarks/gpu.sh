@@ -18,7 +18,7 @@ export PYTHONPATH="$work/site${PYTHONPATH:+:$PYTHONPATH}"
 {
   # Several processes, since compiling the kernels takes most of the time.
   status=0
-  python -u -m pytest -v -n 6 -p no:cacheprovider "$root/tests/test_gpu.py" || status=$?
+  python -u -m pytest -v -n 6 -p no:cacheprovider "$root/tests/kernels/test_gpu.py" || status=$?
   python "$root/benchmarks/gpu.py" ${frames:+"$frames"}
   exit $status
 } 2>&1 | tee "$results/$card.txt"

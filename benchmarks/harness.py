@@ -16,8 +16,8 @@ import crowdnms
 from crowdnms import _core
 from crowdnms._methods import FUNCTIONS
 from crowdnms._options import METHODS
+from crowdnms.datasets.detections import ATTRIBUTES
 from crowdnms.evaluation import read_detections
-from crowdnms.evaluation.data import ATTRIBUTES
 from crowdnms.scenes import generate
 
 Frame = dict[str, Any]

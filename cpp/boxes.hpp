@@ -58,29 +58,29 @@ struct Boxes {
   }
 };
 
-// Two boxes can reach the gate only if their reaches meet: their cores, and their ranges of area.
+// Two boxes can reach the gate only if their extents meet: their cores, and their ranges of area.
 // The second keeps giants and small boxes apart.
 template <class T>
-struct Reach {
+struct Extent {
   using V = Vec<T>;
   Boxes<T> core;
   V least, most;
 
   // The gate, less its slack, is shrink / (1 - shrink). No IoU is above the ratio of the areas.
-  static CROWDNMS_INLINE Reach of(const Boxes<T>& box, T shrink) {
+  static CROWDNMS_INLINE Extent of(const Boxes<T>& box, T shrink) {
     return {box.core(shrink), box.area() * (shrink / (1 - shrink)), box.area()};
   }
-  static Reach none() { return {Boxes<T>::none(), splat(kInfinity<T>), splat(-kInfinity<T>)}; }
+  static Extent none() { return {Boxes<T>::none(), splat(kInfinity<T>), splat(-kInfinity<T>)}; }
 
-  Reach join(const Reach& b) const {
+  Extent join(const Extent& b) const {
     return {core.join(b.core), min(b.least, least), max(b.most, most)};
   }
-  Mask<V> meets(const Reach& b) const {
+  Mask<V> meets(const Extent& b) const {
     return core.meets(b.core) & (least <= b.most) & (b.least <= most);
   }
 
   // One lane becomes the hull of all of `from`'s.
-  void set_to_hull(uint32_t lane, const Reach& from) {
+  void set_to_hull(uint32_t lane, const Extent& from) {
     const Boxes<T> hull = from.core.hull();
     core.x1[lane] = hull.x1[0], core.y1[lane] = hull.y1[0];
     core.x2[lane] = hull.x2[0], core.y2[lane] = hull.y2[0];

@@ -1,5 +1,5 @@
-// include/crowdnms.h. It does for C what crowdnms/_options.py does for Python, and tests/test_c.py
-// holds the two to the same results and refusals.
+// include/crowdnms.h. It does for C what crowdnms/_options.py does for Python, and the tests
+// hold the two to the same results and refusals.
 #include <algorithm>
 #include <initializer_list>
 #include <limits>

@@ -23,8 +23,10 @@ int64_t suppress_in_parts(const Image<T>& image, const Rule& rule, const uint32_
       std::nth_element(sample, sample + rank, sample + kSamples, std::greater<T>());
       const T floor = sample[rank];
       uint32_t size = 0;
-      for (const uint32_t* row = rows; row < rows + open.size; ++row)
-        best[size] = *row, size += image.scores[*row] > floor;
+      for (const uint32_t* row = rows; row < rows + open.size; ++row) {
+        best[size] = *row;
+        size += image.scores[*row] > floor;
+      }
       if (size < kept.capacity) continue;
       Rule strict = rule;
       strict.score_floor = floor;

@@ -31,8 +31,10 @@ void for_each_class(const Image<T>& image, const Rule& rule, const uint32_t* row
     uint32_t *with_area = arena.take<uint32_t>(size), count = 0;
     for_each_vector(image, rule, rows, size, [&](uint32_t at, const Boxes<T>& box, uint32_t lanes) {
       const uint32_t has_area = bits(box.area() > 0);
-      for (uint32_t lane = 0; lane < lanes; ++lane)
-        with_area[count] = rows[at + lane], count += has_area >> lane & 1;
+      for (uint32_t lane = 0; lane < lanes; ++lane) {
+        with_area[count] = rows[at + lane];
+        count += has_area >> lane & 1;
+      }
     });
     rows = with_area, size = count;
   }
@@ -42,11 +44,15 @@ void for_each_class(const Image<T>& image, const Rule& rule, const uint32_t* row
   auto* items = arena.take<Keyed<uint64_t>>(size_t(2) * size);
   for (uint32_t at = 0; at < size; ++at) items[at] = {uint64_t(image.classes[rows[at]]), rows[at]};
   sort_by_key(items, items + size, size);
-  uint32_t *sorted = arena.take<uint32_t>(size), *starts = arena.take<uint32_t>(size + 1),
-           count = 0;
-  for (uint32_t at = 0; at < size; ++at)
-    sorted[at] = items[at].row, starts[count] = at,
-    count += !at || items[at].key != items[at - 1].key;
+  uint32_t* sorted = arena.take<uint32_t>(size);
+  uint32_t* starts = arena.take<uint32_t>(size + 1);
+  uint32_t count = 0;
+  for (uint32_t at = 0; at < size; ++at) {
+    const bool starts_class = at == 0 || items[at].key != items[at - 1].key;
+    sorted[at] = items[at].row;
+    starts[count] = at;
+    count += starts_class;
+  }
   starts[count] = size;
   // Small classes share the threads, a few thousand boxes at a time. A large one has them to
   // itself.

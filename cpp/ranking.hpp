@@ -47,8 +47,10 @@ __attribute__((noinline)) void radix_sort(Item* __restrict items, Item* __restri
     ++minor[lead(items[i]) & (digits - 1)];
     if (has_major) ++major[lead(items[i]) >> digit_bits];
   }
-  for (uint32_t digit = 0, minors = 0, majors = 0; digit < digits; ++digit)
-    minors += std::exchange(minor[digit], minors), majors += std::exchange(major[digit], majors);
+  for (uint32_t digit = 0, minors = 0, majors = 0; digit < digits; ++digit) {  // counts to starts
+    minors += std::exchange(minor[digit], minors);
+    majors += std::exchange(major[digit], majors);
+  }
   for (uint32_t i = 0; i < size; ++i) spare[minor[lead(items[i]) & (digits - 1)]++] = items[i];
   if (!has_major) return void(std::copy_n(spare, size, items));
   for (uint32_t i = 0; i < size; ++i) items[major[lead(spare[i]) >> digit_bits]++] = spare[i];

@@ -3,7 +3,7 @@
 //
 //   row    a box's number in the caller's arrays     slot   its place in the order
 //   pack   one vector of slots                       leaf   kLeaf slots; an entry of level 0
-//   entry  the hull of the reaches below it and their best score; it has kFanOut entries below it
+//   entry  the hull of the extents below it and their best score; it has kFanOut entries below it
 #pragma once
 
 #include "bitset.hpp"
@@ -83,9 +83,9 @@ class Tree {
       if (Rescore && pack_count_ * W <= kMostForGuessing) return search_few(slot, visit);
       flat_best_ = visit_packs(0, pack_count_, visit);
     } else if (Rescore && top_ == 0) {
-      search_leaves(Reach<T>::of(box(slot), shrink_), visit);
+      search_leaves(Extent<T>::of(box(slot), shrink_), visit);
     } else {
-      search_levels<Rescore>(Reach<T>::of(box(slot), shrink_), visit);
+      search_levels<Rescore>(Extent<T>::of(box(slot), shrink_), visit);
     }
   }
 
@@ -94,14 +94,14 @@ class Tree {
     Level() = default;
     Level(uint32_t entries, Arena& arena) : size(entries) {
       uint32_t padded = round_up(size, kFanOut);
-      hulls = arena.take<Reach<T>>(padded / W);
+      hulls = arena.take<Extent<T>>(padded / W);
       best = arena.take<T>(padded);
       found = arena.take<uint32_t>(size + W);
-      std::fill(hulls + size / W, hulls + padded / W, Reach<T>::none());
+      std::fill(hulls + size / W, hulls + padded / W, Extent<T>::none());
       std::fill(best + size, best + padded, kClosed);
     }
     uint32_t size;
-    Reach<T>* hulls;
+    Extent<T>* hulls;
     T* best;
     Pick<T>* picks;   // the box that holds `best`; leaves look it up when asked
     uint32_t* found;  // the entries that the last search reached
@@ -135,10 +135,10 @@ class Tree {
     std::fill_n(ties_ = arena.take<Ties>(vectors), vectors, Ties{splat(kClosed), V{}});
     const Pack<T>* pack = packs_;
     for (uint32_t leaf = 0; leaf < leaves.size; ++leaf) {
-      Reach<T> hull = Reach<T>::none();
+      Extent<T> hull = Extent<T>::none();
       V best = splat(kClosed);
       for (uint32_t i = 0; i < kPacks; ++i, ++pack)
-        hull = hull.join(Reach<T>::of(pack->boxes, shrink_)), best = max(best, pack->score);
+        hull = hull.join(Extent<T>::of(pack->boxes, shrink_)), best = max(best, pack->score);
       leaves.hulls[leaf / W].set_to_hull(leaf % W, hull);
       leaves.best[leaf] = highest(best)[0];
     }
@@ -149,7 +149,7 @@ class Tree {
     Level& level = levels_[top_] = Level((below.size + kFanOut - 1) / kFanOut, arena);
     level.picks = arena.take<Pick<T>>(level.size);
     for (uint32_t entry = 0; entry < level.size; ++entry) {
-      Reach<T> hull = Reach<T>::none();
+      Extent<T> hull = Extent<T>::none();
       for (uint32_t i = 0; i < kFanOut; i += W)
         hull = hull.join(below.hulls[(entry * kFanOut + i) / W]);
       level.hulls[entry / W].set_to_hull(entry % W, hull);
@@ -235,8 +235,8 @@ class Tree {
   }
 
   template <bool Rescore>
-  static Mask<V> near(const Reach<T>& reach, const Level& level, size_t at) {
-    const Mask<V> meets = reach.meets(level.hulls[at / W]);
+  static Mask<V> near(const Extent<T>& extent, const Level& level, size_t at) {
+    const Mask<V> meets = extent.meets(level.hulls[at / W]);
     return Rescore ? meets & (load<V>(level.best + at) > kClosed) : meets;
   }
 
@@ -260,11 +260,11 @@ class Tree {
   // The best box of the leaves that are not near is usually the next pick. Finding it before the
   // visits lets the processor do both at once. Visiting all leaves takes no time worth a poll.
   template <class Visit>
-  CROWDNMS_INLINE void search_leaves(const Reach<T> reach, Visit& visit) {
+  CROWDNMS_INLINE void search_leaves(const Extent<T> extent, Visit& visit) {
     const Level leaves = levels_[0];
     V far = splat(kClosed), visited = far;
     BitSet found(0, leaves.size, [&](size_t at) {
-      const Mask<V> is_near = near<true>(reach, leaves, at);
+      const Mask<V> is_near = near<true>(extent, leaves, at);
       far = max(far, select(is_near, splat(kClosed), load<V>(leaves.best + at)));
       return is_near;
     });
@@ -289,11 +289,11 @@ class Tree {
 
   // Level by level, into lists: depth first would mispredict a branch at every entry.
   template <bool Rescore, class Visit>
-  CROWDNMS_INLINE void search_levels(const Reach<T> reach, Visit& visit) {
+  CROWDNMS_INLINE void search_levels(const Extent<T> extent, Visit& visit) {
     const Level leaves = levels_[0];
     auto scan = [&](const Level level, Span span, uint32_t* out) __attribute__((always_inline)) {
       for (size_t at = span.begin; at < span.end; at += W)
-        out = append(out, at, near<Rescore>(reach, level, at));
+        out = append(out, at, near<Rescore>(extent, level, at));
       return out;
     };
     uint32_t* ends[kMaxLevels];

@@ -118,9 +118,8 @@ def merge(given: Columns, options: Options, mode: str) -> tuple[Array, ...]:
     result = _core.merge(options.plan, cast.boxes, cast.scores, cast.classes, mode == "union")
     if result is None:
         raise_bad_value(NUMPY, shaped, options.rules[cast.boxes.itemsize])
-    if mode == "average" and len(
-        rows := np.flatnonzero((cast.scores < 0) & (cast.scores > -np.inf))
-    ):
+    if mode == "average" and (is_negative := (cast.scores < 0) & (cast.scores > -np.inf)).any():
+        row = is_negative.argmax()
         cause = NEEDS_PROBABILITIES.format("mode='average'")
-        raise ValueError(f"scores[{rows[0]}] is {cast.scores[rows[0]]:.8g}: {cause}")
+        raise ValueError(f"scores[{row}] is {cast.scores[row]:.8g}: {cause}")
     return result

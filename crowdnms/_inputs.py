@@ -36,7 +36,7 @@ def shape_boxes(library: Library, name: str, boxes: Any, batch: bool = True) -> 
         raise TypeError(f"{name} must hold real numbers, got booleans")
     if boxes.ndim == 1 and boxes.shape[0] == 0:
         return boxes.reshape(0, 4)
-    if boxes.ndim not in (2, 2 + batch) or boxes.shape[-1] != 4:
+    if boxes.ndim not in ((2, 3) if batch else (2,)) or boxes.shape[-1] != 4:
         wanted = "[N, 4] or [B, N, 4]" if batch else "[N, 4]"
         raise ValueError(f"{name} must have shape {wanted}, got {list(boxes.shape)}")
     if batch and not library.is_tracing:

@@ -40,7 +40,8 @@ class Method(NamedTuple):
     @property
     def keywords(self) -> tuple[str, ...]:
         """All its options, in the order of a `Setting`."""
-        return (*_SHARED_OPTIONS, *self.options, *(["decay"] if "sigma" in self.options else []))
+        own = (*self.options, "decay") if "sigma" in self.options else self.options
+        return _SHARED_OPTIONS + own
 
 
 METHODS = {

@@ -133,12 +133,17 @@ def render(scene: Scene) -> "Image.Image":
     return image
 
 
-def write_data_set(folder: Path, images: int = 200, seed: int = 0) -> None:
-    """Write small scenes as Images/, train.odgt, val.odgt and the latter's candidates.npz."""
-    from .evaluation import Detections, write_candidates
+def write_data_set(folder: Path, images: int = 200, seed: int = 0, overwrite: bool = False) -> None:
+    """Write small scenes as Images/, train.odgt, val.odgt and the latter's candidates.npz.
 
-    if folder.exists() and any(folder.iterdir()):
-        raise ValueError(f"{folder} is not empty; name a new folder")
+    It remakes a folder that it made, and needs `overwrite` for any other that holds files.
+    """
+    from .datasets import Detections
+    from .datasets.formats.candidates import write_candidates
+
+    notice = folder / "SIMULATED.txt"
+    if folder.exists() and any(folder.iterdir()) and not (overwrite or notice.is_file()):
+        raise ValueError(f"{folder} is not empty; name a new folder, or give --overwrite")
     scenes = {f"{n:05d}": generate(seed * images + n, 9, (256, 192)) for n in range(images)}
     lines = []
     for name, scene in scenes.items():
@@ -150,6 +155,7 @@ def write_data_set(folder: Path, images: int = 200, seed: int = 0) -> None:
         lines.append(
             json.dumps({"ID": name, "width": width, "height": height, "gtboxes": people}) + "\n"
         )
+    notice.write_text("Simulated by `crowdnms scenes`, which replaces these files if run again.\n")
     split = images * 4 // 5
     (folder / "train.odgt").write_text("".join(lines[:split]))
     (folder / "val.odgt").write_text("".join(lines[split:]))

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from crowdnms.evaluation.formats.common import naming
-from crowdnms.evaluation.outputs import PathLike, replacing
+from crowdnms._io.files import PathLike, naming
+from crowdnms._io.outputs import replacing
 
 from .config import Config
 

@@ -14,9 +14,9 @@ from torchvision.transforms.functional import normalize, pil_to_tensor
 
 from crowdnms._arrays import Array
 from crowdnms._geometry import area, intersection, sides
-from crowdnms.evaluation import Labels
-from crowdnms.evaluation.images import open_image
-from crowdnms.evaluation.notices import notify
+from crowdnms._io.images import open_image
+from crowdnms._io.notices import notify
+from crowdnms.datasets import Labels
 
 from .config import Config
 from .pasting import paste_people

@@ -12,13 +12,13 @@ from PIL import Image
 
 from crowdnms import greedy_nms
 from crowdnms._arrays import Array
+from crowdnms._io.files import PathLike
+from crowdnms._io.images import open_image
+from crowdnms._io.notices import notify, progress_bar
+from crowdnms._io.pixels import as_rgb
 from crowdnms._methods import FUNCTIONS
 from crowdnms._options import METHODS, one_of
-from crowdnms.evaluation import Detections
-from crowdnms.evaluation.images import open_image
-from crowdnms.evaluation.notices import notify, progress_bar
-from crowdnms.evaluation.outputs import PathLike
-from crowdnms.evaluation.pixels import as_rgb
+from crowdnms.datasets import Detections
 
 from .checkpoint import read_checkpoint
 from .data import pad, resize, to_tensor

@@ -34,9 +34,7 @@ def paste_people(
     random: np.random.Generator,
 ) -> tuple[Image.Image, Array]:
     """Paste up to `most` people, each in front of someone and at their scale."""
-    is_whole = (donor_people[:, :2] > 0).all(axis=1) & (donor_people[:, 2:] < donor.size).all(
-        axis=1
-    )
+    is_whole = ((donor_people[:, :2] > 0) & (donor_people[:, 2:] < donor.size)).all(axis=1)
     sources = donor_people[is_whole & (crowd_attributes(donor_people)[0] < _MOST_DENSITY)]
     if not len(sources) or not len(people):
         return image, people
@@ -45,9 +43,8 @@ def paste_people(
         source = sources[random.integers(len(sources))]
         x1, y1, x2, y2 = people[random.integers(len(people))]
         height = min(y2 - y1, image.height) * random.uniform(0.95, 1.15)
-        size = np.maximum((source[2:] - source[:2]) * height / (source[3] - source[1]), 2).astype(
-            int
-        )
+        sides = source[2:] - source[:2]
+        size = np.maximum(sides * height / sides[1], 2).astype(int)
         is_alone = random.random() < 0.25  # so that being pasted does not give a neighbour away
         sideways = random.choice([-1, 1]) * (
             random.uniform(1, 3) if is_alone else random.uniform(0.1, 0.5)

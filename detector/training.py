@@ -15,10 +15,13 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from crowdnms.evaluation import Labels, compare
-from crowdnms.evaluation.images import find_images, image_size
-from crowdnms.evaluation.notices import notify, progress_bar
-from crowdnms.evaluation.outputs import Kind, PathLike, check_outputs, check_writable, replacing
+from crowdnms._io.files import PathLike
+from crowdnms._io.images import image_size
+from crowdnms._io.notices import notify, progress_bar
+from crowdnms._io.outputs import check_outputs, replacing
+from crowdnms.datasets import Labels
+from crowdnms.datasets.image_files import find_images
+from crowdnms.evaluation import compare
 
 from .checkpoint import read_checkpoint, write_checkpoint
 from .config import Config
@@ -30,7 +33,6 @@ from .sampling import Target
 from .trainer import Trainer, processes
 
 _SECONDS_BETWEEN_CHECKPOINTS = 120
-_LOG = Kind("training log", ', "nearby": ')  # each step's line has this loss
 
 
 def _steps(
@@ -91,10 +93,6 @@ def _starting_point(
     checkpoint: Path, config: Config | None, labels: Labels, resume: bool
 ) -> tuple[Config, dict[str, Any] | None]:
     if not resume:
-        if checkpoint.exists():
-            raise ValueError(
-                f"{checkpoint.parent} holds an earlier run; give --resume or a new folder"
-            )
         if config is None:
             raise ValueError("a new run needs a preset")
         return config.changed().with_statistics(), None
@@ -160,6 +158,7 @@ def train(
     validate_every: int | None = None,
     max_detections: int | None = None,
     resume: bool = False,
+    overwrite: bool = False,
     backbone_weights: PathLike | None = None,
     device: str | None = None,
     workers: int | None = None,
@@ -170,13 +169,16 @@ def train(
 
     Checkpoints are written every two minutes, or every `checkpoint_every` steps. With `resume`,
     `config` is None, or differs from the checkpoint's only in `steps` and `images_per_pass`.
+    `overwrite` lets a new run replace an earlier one.
     Validation keeps `max_detections` boxes an image: by default all, or the paper's 100.
     Ctrl-C saves the run before it raises `KeyboardInterrupt`.
     """
     checkpoint = Path(out, "checkpoint.pt")
+    if checkpoint.exists() and not (resume or overwrite):
+        raise ValueError(f"{out} holds an earlier run; give --resume, --overwrite or a new folder")
     config, state = _starting_point(checkpoint, config, labels, resume)
-    check_writable(checkpoint)
-    check_outputs([(Path(out, "log.jsonl"), _LOG)])
+    inputs = [Path(backbone_weights)] if backbone_weights else []
+    check_outputs([checkpoint, Path(out, "log.jsonl")], inputs, resume or overwrite)
     cap = config.validation_cap if max_detections is None else max_detections
     if labels.ignore.all():
         raise ValueError("the training labels hold no people")

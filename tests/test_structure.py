@@ -16,13 +16,16 @@ ROOT = Path(__file__).parents[1]
 LAYERS = [
     ["_arrays", "_options", "_results", "_geometry"],
     ["_inputs", "_faults"],
-    ["reference", "kernels", "_gpu", "_host", "_torch", "ops"],
+    ["reference", "kernels", "onnx", "_gpu", "_host", "_torch", "ops"],
     ["_dispatch"],
     ["_methods", "_postprocess", "_attributes", "_merging", "_threads"],
-    ["__init__", "integrations", "scenes", "evaluation"],
-    ["detector"],
+    ["__init__", "_io", "integrations"],
+    ["datasets"],
+    ["evaluation", "scenes"],
+    ["detector", "exporting"],
     ["cli", "__main__"],
 ]
+HEIGHTS = {name: height for height, layer in enumerate(LAYERS) for name in layer}
 
 
 def read_imports():
@@ -52,17 +55,18 @@ def read_imports():
     return imports
 
 
+def height_of(module):
+    return HEIGHTS[module.split(".")[1]]
+
+
 def test_imports_run_one_way():
     imports = read_imports()
     assert "crowdnms.ops" in imports["crowdnms._dispatch"]  # one from inside a function
-    # The one exception: `Detections.aligned` imports its work when it is called.
-    imports["crowdnms.evaluation.data"].discard("crowdnms.evaluation.alignment")
     graphlib.TopologicalSorter(imports).prepare()  # raises on a circle
-    heights = {name: height for height, layer in enumerate(LAYERS) for name in layer}
+    assert {module.split(".")[1] for module in imports} == HEIGHTS.keys()
     for module, others in imports.items():
         for other in others:
-            own, its = (heights.get(name.split(".")[1]) for name in (module, other))
-            assert own is None or its is None or its <= own, f"{module} imports {other}"
+            assert height_of(other) <= height_of(module), f"{module} imports {other}"
 
 
 def test_the_reference_shares_no_code_that_reads_options():
@@ -108,7 +112,7 @@ def test_mypy_follows_the_kind_of_boxes_and_finds_mistakes(tmp_path, request):
         template = CALLER.replace("  # type-var", "")
     expected = set()
     for name, (given, result) in callers.items():
-        imports = "from torch import Tensor" * (name == "tensors")
+        imports = "from torch import Tensor" if name == "tensors" else ""
         code = template.format(imports=imports, given=given, result=result)
         (tmp_path / f"{name}.py").write_text(code)
         marks = (line.partition("  # ")[2] for line in code.splitlines())

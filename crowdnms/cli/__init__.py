@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
 from .. import __version__
-from ..evaluation.notices import Notice, printable
-from . import comparing, demo, detecting, exporting, scoring
+from .._io.notices import Notice, printable
+from . import compare, demo, evaluate, export, predict, scenes, train
 from .common import install_hint
 
 _EXTRAS = dict.fromkeys(
@@ -47,8 +47,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = _Parser(prog="crowdnms", description="Non-maximum suppression for crowds.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, dest="command")
-    for module in (demo, scoring, comparing, detecting, exporting):
-        module.add_commands(commands)
+    for module in (demo, scenes, evaluate, compare, train, predict, export):
+        module.add_to(commands)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # for "MR⁻²" in a narrow encoding
     arguments, status = parser.parse_args(argv), 1

@@ -1,4 +1,4 @@
-"""`crowdnms demo` and `crowdnms scenes`: the commands that need no data."""
+"""`crowdnms demo`."""
 
 import argparse
 import importlib.util
@@ -7,33 +7,32 @@ from typing import Any
 
 import numpy as np
 
+from .._io.outputs import check_outputs
 from .._options import METHODS
 from ..evaluation import Detections, Labels, Setting, suppress_all
 from ..evaluation.matching import FALSE, FOUND
 from ..evaluation.metrics import Evaluation
-from ..scenes import generate, render, write_data_set
-from .common import add_command, format_table, install_hint, natural
+from ..scenes import generate, render
+from .common import add_command, add_overwrite, format_table, install_hint, natural
 
+_OWN_PICTURE = Path("crowdnms-demo.png")
 # Without the rescue NOH-NMS spares a neighbour's duplicates too, which suits AP but not a count.
 _OPTIONS: dict[str, dict[str, Any]] = {"noh": {"rescue_weight": 0.6}}
 
 
-def add_commands(commands: Any) -> None:
+def add_to(commands: Any) -> None:
     parser = add_command(commands, demo)
-    parser.add_argument("--out", type=Path, default=Path("crowdnms-demo.png"), help="the picture")
+    parser.add_argument("--out", type=Path, default=_OWN_PICTURE, help="the picture")
+    add_overwrite(parser)
     parser.add_argument("--seed", type=natural, default=0)
     parser.add_argument("--people", type=natural, default=60)
     parser.add_argument("--confidence", type=float, default=0.3, help="the score that counts")
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
 
-    parser = add_command(commands, scenes)
-    parser.add_argument("folder", type=Path, metavar="FOLDER")
-    parser.add_argument("--images", type=natural, default=200)
-    parser.add_argument("--seed", type=natural, default=0)
-
 
 def demo(arguments: argparse.Namespace) -> None:
     """Run the five methods on a simulated crowd, and draw the results."""
+    check_outputs([arguments.out], [], arguments.overwrite or arguments.out == _OWN_PICTURE)
     scene = generate(arguments.seed, arguments.people)
     labels = Labels("scene", scene.people, sizes={"scene": scene.size})
     candidates = Detections.from_images({"scene": scene.candidates})
@@ -58,13 +57,7 @@ def demo(arguments: argparse.Namespace) -> None:
     if importlib.util.find_spec("matplotlib") is None:
         print(f"\nThe picture needs matplotlib; {install_hint('eval')}")
         return
-    from ..evaluation.pictures import draw_side_by_side
+    from ..evaluation.comparing.pictures import draw_side_by_side
 
     draw_side_by_side(arguments.out, matchings, title, np.asarray(render(scene)))
     print(f"\nSaved {arguments.out}")
-
-
-def scenes(arguments: argparse.Namespace) -> None:
-    """Write a small simulated data set, to try the other commands on."""
-    write_data_set(arguments.folder, arguments.images, arguments.seed)
-    print(f"Wrote {arguments.images} simulated images and their labels to {arguments.folder}")

@@ -1,21 +1,18 @@
-"""`crowdnms evaluate`, and the options and reading that `crowdnms compare` shares with it."""
+"""The options, reading and figures that `crowdnms evaluate` and `crowdnms compare` share."""
 
 import argparse
-import json
 import math
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from .. import evaluation
+from .._io.files import naming
+from .._io.notices import notify
+from ..datasets.reading import LABEL_FORMATS, RESULT_FORMATS
 from ..evaluation import Detections, Labels
-from ..evaluation.comparison import notify_of_cap
-from ..evaluation.files import LABEL_FORMATS, RESULT_FORMATS
-from ..evaluation.formats.common import naming
 from ..evaluation.metrics import METRICS
-from ..evaluation.notices import notify
-from .common import add_command, format_table, natural
+from .common import natural
 
 _HEADINGS = {
     "ap": "AP",
@@ -26,10 +23,6 @@ _HEADINGS = {
     "map75": "mAP75",
     "count": "count error",
 }
-
-
-def add_commands(commands: Any) -> None:
-    add_options(add_command(commands, evaluate), "DETECTIONS")
 
 
 def add_options(parser: argparse.ArgumentParser, second: str) -> None:
@@ -78,7 +71,8 @@ def read_files(arguments: argparse.Namespace) -> tuple[Labels, Detections]:
     with_boxes = [labels.ids[at] for at in np.flatnonzero(np.bincount(detections.image))]
     known = labels.sizes | detections.sizes
     if arguments.images and (ids := [image for image in with_boxes if image not in known]):
-        from ..evaluation.images import find_images, image_size
+        from .._io.images import image_size
+        from ..datasets.image_files import find_images
 
         sizes = map(image_size, find_images(arguments.images, labels, ids))
         labels.sizes |= zip(ids, sizes, strict=True)
@@ -102,23 +96,3 @@ def heading(metric: str) -> str:
 
 def cell(value: float) -> str:
     return "n/a" if math.isnan(value) else f"{value:.2f}"
-
-
-def evaluate(arguments: argparse.Namespace) -> None:
-    """Score final detections by the CrowdHuman, CityPersons or COCO protocol."""
-    labels, detections = read_files(arguments)
-    if arguments.max_detections is not None:
-        detections = detections.best(arguments.max_detections)
-        notify_of_cap({"": detections})
-    with naming(arguments.labels):
-        metrics = evaluation.evaluate(labels, detections, clip=not arguments.no_clip)
-    if arguments.json:
-        print(json.dumps(json_ready(metrics)))
-        return
-    empty = len(labels.ids) - np.count_nonzero(np.bincount(detections.image))
-    print(
-        f"{len(labels.ids):,} images ({empty:,} with no detections), "
-        f"{len(detections):,} detections\n"
-    )
-    header = ["subset", "MR⁻² %"] if labels.protocol == "citypersons" else ["metric", "%"]
-    print(format_table(header, ([heading(k), cell(v)] for k, v in metrics.items())))

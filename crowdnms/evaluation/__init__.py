@@ -1,14 +1,15 @@
 """Score detections by the CrowdHuman, CityPersons and COCO protocols, and compare NMS methods."""
 
-from .comparison import Outcome, Setting, compare, suppress_all
-from .data import Detections, Labels
-from .files import read_detections, read_labels
-from .formats.candidates import write_candidates
-from .formats.results import write_results
+from .._io.notices import Notice
+from ..datasets.detections import Detections
+from ..datasets.formats.candidates import write_candidates
+from ..datasets.formats.results import write_results
+from ..datasets.labels import Labels
+from ..datasets.reading import read_detections, read_labels
+from .comparing.comparison import Outcome, Setting, compare, suppress_all
+from .comparing.tuning import tune
+from .comparing.verdict import Difference, differences
 from .metrics import evaluate
-from .notices import Notice
-from .tuning import tune
-from .verdict import Difference, differences
 
 __all__ = [
     "Detections",

@@ -8,7 +8,7 @@ from scipy.optimize import linear_sum_assignment
 from scipy.sparse import csgraph
 
 from .._arrays import Array
-from .neighbours import spans
+from ..datasets.neighbours import spans
 
 _EDGES_AT_ONCE = 400
 _LARGEST_MATRIX = 1 << 22

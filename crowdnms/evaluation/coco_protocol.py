@@ -8,8 +8,10 @@ import numpy as np
 
 from .._arrays import Array
 from .._geometry import to_xywh
-from .data import Detections, Labels
-from .matching import Overlaps, best_first
+from ..datasets.detections import Detections
+from ..datasets.labels import Labels
+from ..datasets.overlaps import Overlaps
+from .matching import best_first
 from .resampling import Resamples
 
 # Positions among the IoU thresholds 0.5, 0.55, ..., 0.95.

@@ -8,11 +8,14 @@ import numpy as np
 
 from .._arrays import Array
 from .._geometry import sides
+from .._io.notices import notify
 from .._options import one_of
-from .data import Detections, Labels, ranks_in, starts_of
-from .matching import FOUND, Matching, Overlaps
-from .neighbours import spans
-from .notices import notify
+from ..datasets.detections import Detections
+from ..datasets.labels import Labels
+from ..datasets.neighbours import spans
+from ..datasets.overlaps import Overlaps
+from ..datasets.tables import ranks_in, starts_of
+from .matching import FOUND, Matching
 from .resampling import Resamples
 
 if TYPE_CHECKING:
@@ -245,9 +248,8 @@ class Evaluation:
         given, else the best. Detections that the protocol drops are not counted.
         """
         confidence = self._best_confidence() if confidence is None else confidence
-        return float(
-            self.counting_errors(confidence).sum() / max(len(self.labels.ids), 1)
-        ), confidence
+        total = float(self.counting_errors(confidence).sum())
+        return total / max(len(self.labels.ids), 1), confidence
 
     def _best_confidence(self) -> float:
         matching, found = self.matching, self.detections

@@ -139,7 +139,8 @@ class Graph:
 
     def op(self, op: str, *inputs: Any, dtype: Any = None, **attributes: Any) -> Value:
         """Plain numbers take the dtype of the first input that is a Value, as does the result."""
-        like = next(each.dtype for each in inputs[op == "Where" :] if isinstance(each, Value))
+        operands = inputs[1:] if op == "Where" else inputs
+        like = next(each.dtype for each in operands if isinstance(each, Value))
         values = [self.constant(each, like) for each in inputs]
         result = _RESULT_DTYPES.get(op, like) if dtype is None else dtype
         return self.node(op, values, [result], **attributes)[0]

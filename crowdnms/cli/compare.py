@@ -1,0 +1,143 @@
+"""`crowdnms compare`."""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .. import evaluation
+from .._io.files import naming
+from .._io.outputs import check_outputs
+from ..evaluation import Detections, Labels, Outcome
+from ..evaluation.comparing.comparison import default_settings
+from ..evaluation.comparing.tuning import TUNED, goal_of, tuning_split
+from ..evaluation.metrics import METRICS, Evaluation
+from . import compare_report as report
+from .common import add_command, add_overwrite
+from .scoring import add_options, json_ready, read_files
+
+_CONFIDENCE = 0.3
+
+
+def add_to(commands: Any) -> None:
+    parser = add_command(commands, compare)
+    add_options(parser, "CANDIDATES")
+    add = parser.add_argument
+    add("--ablation", action="store_true", help="add the rows of the MA-NMS paper's ablation")
+    add("--tune", action="store_true", help="tune on the first images and report on the rest")
+    add(
+        "--metric",
+        choices=[*sum(METRICS.values(), ()), "count"],
+        help="what names the winner, and what --tune improves",
+    )
+    add("--tune-fraction", type=float, default=0.5, metavar="F", help="of the images (0.5)")
+    add("--plot", type=Path, metavar="FILE", help="draw precision-recall and miss rate curves")
+    add("--picture", type=Path, metavar="FILE", help="draw one image under each method")
+    add("--picture-id", metavar="ID", help="its id; by default the image with the most people")
+    add("--confidence", type=float, help="the score from which to show found and false boxes (0.3)")
+    add_overwrite(parser)
+
+
+def compare(arguments: argparse.Namespace) -> None:
+    """Run every NMS method on a detector's raw candidates, and say which is best."""
+    figures = [path for path in (arguments.plot, arguments.picture) if path]
+    check_outputs(figures, [arguments.labels, arguments.detections], arguments.overwrite)
+    for path in figures:
+        from ..evaluation.comparing.pictures import figure_format
+
+        figure_format(path)
+    labels, candidates = read_files(arguments)
+    goal = goal_of(arguments.metric, labels.protocol, candidates)
+    if arguments.picture:
+        with naming(arguments.labels):
+            pictured = _pictured_image(labels, arguments.picture_id)
+        background = _background(arguments, labels, pictured)
+
+    title, outcomes = _run(arguments, labels, candidates, goal)
+    # With --tune, the tuned settings stand for their methods.
+    final = {name.removesuffix(TUNED): outcome for name, outcome in outcomes.items()}
+    confidence = arguments.confidence
+    if confidence is None:  # on another scale, 0.3 means nothing
+        confidence = _CONFIDENCE if candidates.has_probabilities else final["greedy"].confidence
+    gaps = evaluation.differences(outcomes, goal)
+    tables = [
+        title,
+        report.accuracy_table(outcomes),
+        report.difference_table(outcomes, gaps, goal, confidence),
+    ]
+    remarks = [
+        report.missing_attributes(final, candidates),
+        report.calls_to_paste(outcomes, goal, candidates, arguments.max_detections),
+        report.verdict(gaps, goal),
+    ]
+    if arguments.json:
+        print(json.dumps({name: json_ready(each.metrics) for name, each in final.items()}))
+        print(*filter(None, remarks), sep="\n\n", file=sys.stderr)
+    else:
+        print(*tables, *filter(None, remarks), sep="\n\n")
+
+    if arguments.plot:
+        from ..evaluation.comparing.pictures import draw_curves
+
+        draw_curves(arguments.plot, {k: each.evaluation.matching for k, each in final.items()})
+    if arguments.picture:
+        image = labels.part(pictured, pictured + 1), candidates.part(pictured, pictured + 1)
+        _draw_image(arguments, *image, final, confidence, background)
+
+
+def _run(
+    arguments: argparse.Namespace, labels: Labels, candidates: Detections, goal: str
+) -> tuple[str, dict[str, Outcome]]:
+    """A line that says what was scored, and the outcomes."""
+    settings, cap = default_settings(candidates, arguments.ablation), arguments.max_detections
+    options = {"clip": not arguments.no_clip, "max_detections": cap}
+    images, limit = len(labels.ids), "" if cap is None else f"; at most {cap} detections each"
+    if not arguments.tune:
+        with naming(arguments.labels):
+            outcomes = evaluation.compare(labels, candidates, settings, **options)
+        return f"{images:,} images{limit}.", outcomes
+    split = tuning_split(labels, arguments.tune_fraction)
+    options |= {"metric": goal, "fraction": arguments.tune_fraction, "with_untuned": True}
+    with naming(arguments.labels):
+        outcomes = evaluation.tune(labels, candidates, settings, progress=True, **options)
+    title = f"Tuned on the first {split:,} images, reported on the other {images - split:,}"
+    return f"{title}{limit}.", outcomes
+
+
+def _pictured_image(labels: Labels, image_id: str | None) -> int:
+    if image_id is None:
+        return int(np.bincount(labels.image[~labels.ignore]).argmax())
+    if image_id in labels.ids:
+        return labels.ids.index(image_id)
+    return int(labels.positions([image_id], what="--picture-id")[0])
+
+
+def _background(arguments: argparse.Namespace, labels: Labels, at: int) -> np.ndarray | None:
+    if not arguments.images:
+        return None
+    from .._io.images import open_image
+    from ..datasets.image_files import find_images
+
+    return np.asarray(open_image(find_images(arguments.images, labels, [labels.ids[at]])[0]))
+
+
+def _draw_image(
+    arguments: argparse.Namespace,
+    labels: Labels,
+    candidates: Detections,
+    outcomes: dict[str, Outcome],
+    confidence: float,
+    background: np.ndarray | None,
+) -> None:
+    from ..evaluation.comparing.pictures import draw_side_by_side
+
+    matchings = {}
+    for name, outcome in outcomes.items():
+        kept, _ = evaluation.suppress_all(candidates, outcome.setting, arguments.max_detections)
+        kept = kept.take(kept.scores > confidence)
+        matchings[name] = Evaluation(labels, kept, None, not arguments.no_clip).matching
+    title = f"Image {labels.ids[0]} at confidence {confidence:.3g}"
+    draw_side_by_side(arguments.picture, matchings, title, background)

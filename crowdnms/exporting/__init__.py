@@ -1,0 +1,1 @@
+"""Serves `crowdnms export`: appends `postprocess` to a detector's ONNX model."""
