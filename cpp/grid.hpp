@@ -25,6 +25,10 @@ template <class T>
 class Grid {
   using V = Vec<T>;
   static constexpr uint32_t W = kLanes<T>, kMostPending = 512;
+  // Lanes: 8 at first for each filed box, and at most 6 more for each tested one.
+  static constexpr uint32_t kFirstLanes = 8, kMoreLanes = 6;
+  // For each box, in blocks after its first. The tree would be faster than more.
+  static constexpr int64_t kMostTests = 256 / W;
   using Ints = Vec<int32_t, W>;
   using Words = Vec<uint32_t, W>;
   using Floats = Vec<float, W>;
@@ -42,10 +46,10 @@ class Grid {
       : gate_(rule.gate * (1 - 1e-4)),  // the slack covers all rounding
         x_scale_(gate_ / std::sqrt(aspect)),
         y_scale_(gate_ * std::sqrt(aspect)),
-        chains_(1 << (31 - __builtin_clz(filed * 8 / W + 16))),
+        chains_(1 << (31 - __builtin_clz(filed * kFirstLanes / W + 16))),
         used_(chains_),
-        room_(chains_ + size * 6 / W + kMostPending),
-        tests_left_(int64_t(size) * 256 / W),
+        room_(chains_ + size * kMoreLanes / W + kMostPending),
+        tests_left_(size * kMostTests),
         blocks_(arena.take<Boxes<T>>(room_)),
         gates_(rule.adaptive_gate ? arena.take<V>(room_) : nullptr),
         links_(arena.take<int32_t>(room_)),
@@ -53,7 +57,7 @@ class Grid {
     for (uint32_t chain = 0; chain < chains_; ++chain) start_block(chain, chain);
   }
 
-  // Slivers, specks or long chains made it stop. Its answers are then wrong.
+  // Slivers, specks or long chains made it stop filing, so it may now miss a hit.
   bool gave_up() const { return tests_left_ < 0; }
 
   // Lists those of `size` rows that no filed box hits, by position. Returns their number.
@@ -78,7 +82,8 @@ class Grid {
       const uint32_t block = next[at];
       const int32_t hits =
           lanes_that_hit(blocks[block], gates ? gates[block] : n_t, box, splat(area[at]));
-      next[at] = links[block] - (hits << 23);
+      next[at] =
+          links[block] - (hits << 23);  // negative if any hits: no block has so high a number
     };
     auto list = [&](auto is_wanted) __attribute__((always_inline)) {
       uint32_t* end = places;
@@ -99,7 +104,8 @@ class Grid {
     uint32_t entries[kMostPending], places[kMostPending], *end = places, written = 0;
     for (uint32_t first = 0; first < kGroupSize && chosen >> first; first += W) {
       const Boxes<T> boxes = group.boxes[first / W];
-      const Boxes<T> zone = boxes.core(1 - 1 / (2 * gate_));
+      const Boxes<T> zone =
+          boxes.core(1 - 1 / (2 * gate_));  // 1 / gate - 1 of its width and height
       const Ints number = iota<Ints>() + int32_t(first);
       Ints in_level = ((Words{} + chosen) >> (Words)number & 1) != 0;
       in_level &= __builtin_convertvector(boxes.area() > 0, Ints);
@@ -136,14 +142,17 @@ class Grid {
     return (Ints) __builtin_convertvector(area, Floats) >> 24;  // half of a float's exponent
   }
   static CROWDNMS_INLINE Ints step_of(V position, Ints level, T scale) {
-    const V per_side = __builtin_convertvector((Floats)((190 - level) << 23), V);  // 2^(63 - level)
+    const Ints bits_of_power = (127 + 63 - level) << 23;  // the float 2^(63 - level)
+    const V per_side = __builtin_convertvector((Floats)bits_of_power, V);
     const V steps = position * (per_side * scale);
     return __builtin_convertvector(min(max(steps, splat(T(-1e9))), splat(T(1e9))), Ints);
   }
 
   CROWDNMS_INLINE Words chain_of(Ints level, Ints x, Ints y) const {
-    const uint32_t golden = chains_ * 40503ull >> 16 | 1;  // spreads rows of cells evenly
-    return ((Words)x + ((Words)y + (Words)level * 89) * golden) & (chains_ - 1);
+    // Rows of cells start 0.618 of the table apart, the golden ratio, which spreads them evenly.
+    const uint32_t row_stride = chains_ * 40503ull >> 16 | 1;
+    const Words row = (Words)y + (Words)level * 89;  // any offset keeps the levels apart
+    return ((Words)x + row * row_stride) & (chains_ - 1);
   }
 
   CROWDNMS_INLINE void start_block(uint32_t chain, uint32_t block) {

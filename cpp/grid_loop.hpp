@@ -47,10 +47,11 @@ class GridLoop {
     std::fill_n(items + size, W, items[0]);
     sure = arena_.take<uint32_t>(size), unsure = is_shared ? arena_.take<uint32_t>(size) : nullptr;
     Grid<T> grid(rule_, *aspect, size, std::min<int64_t>(size / 4, limit), arena_);
-    std::optional<Grid<T>> doubts;
-    if (is_shared) doubts.emplace(rule_, *aspect, size, size / 16, arena_);
+    std::optional<Grid<T>> unsure_grid;
+    if (is_shared) unsure_grid.emplace(rule_, *aspect, size, size / 16, arena_);
 
     for (uint32_t first = 0, step = kGroup; first < size && sure_count < limit;) {
+      if (grid.gave_up() || (unsure_grid && unsure_grid->gave_up())) return false;
       uint32_t places[Grid<T>::kMostTested + W], group[kGroup];
       const auto* next = items + first;
       step = std::min(step, size - first);
@@ -59,33 +60,33 @@ class GridLoop {
       const uint32_t count = std::min(unhit, kGroup);
       for (uint32_t at = 0; at < kGroup; ++at) group[at] = row_at(at < count ? places[at] : 0);
       first += unhit > kGroup ? places[kGroup] : step;
-      // The next step should nearly fill a group too.
-      step = std::min(step * (kGroup - 4) / (unhit + 1) / W * W + W, Grid<T>::kMostTested);
+      // At this rate of unhit boxes, so many nearly fill the next group.
+      const uint32_t enough = step * (kGroup - 4) / (unhit + 1);
+      step = std::min(enough / W * W + W, Grid<T>::kMostTested);
       if (!count) continue;
 
-      uint32_t doubted = 0;
-      if (doubts) {
+      // A bit for each member. It can be sure only if it is not shared and no unsure pick hits it.
+      uint32_t may_be_sure = 0, sure_bits = 0, unsure_bits = 0;
+      if (unsure_grid) {
         auto member = [&](size_t at) { return group[at]; };
-        doubted = ~0u;
-        for (uint32_t i = doubts->list_unhit(image_, rule_, member, count, places); i--;)
-          doubted ^= uint32_t(!is_shared[group[places[i]]]) << places[i];
+        for (uint32_t i = unsure_grid->list_unhit(image_, rule_, member, count, places); i--;)
+          may_be_sure |= uint32_t(!is_shared[group[places[i]]]) << places[i];
       }
       Group blocks;
-      uint32_t hitters[kGroup], winners = 0, waiting = 0;
+      uint32_t hitters[kGroup];
       compare(group, blocks, hitters);
       for (uint32_t at = 0; at < count; ++at) {
-        const uint32_t bit = uint32_t(!(hitters[at] & winners)) << at;
-        const bool waits = doubts && ((doubted & bit) | (hitters[at] & waiting));
-        (waits ? waiting : winners) |= bit;
+        const uint32_t pick = uint32_t(!(hitters[at] & sure_bits)) << at;
+        const bool is_unsure = unsure_grid && ((pick & ~may_be_sure) | (hitters[at] & unsure_bits));
+        (is_unsure ? unsure_bits : sure_bits) |= pick;
       }
-      for (uint32_t rest = winners; rest && sure_count < limit; rest &= rest - 1)
+      for (uint32_t rest = sure_bits; rest && sure_count < limit; rest &= rest - 1)
         sure[sure_count++] = group[__builtin_ctz(rest)];
-      for (uint32_t rest = waiting; rest; rest &= rest - 1)
+      for (uint32_t rest = unsure_bits; rest; rest &= rest - 1)
         unsure[unsure_count++] = group[__builtin_ctz(rest)];
       if (first == size) break;
-      grid.file(blocks, winners);
-      if (waiting) doubts->file(blocks, waiting);
-      if (grid.gave_up() || (doubts && doubts->gave_up())) return false;
+      grid.file(blocks, sure_bits);
+      if (unsure_bits) unsure_grid->file(blocks, unsure_bits);
     }
     return true;
   }

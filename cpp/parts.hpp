@@ -116,12 +116,15 @@ class Parts {
     if (int64_t* groups = kept_.groups) {
       for (uint32_t at = 0; at < count; ++at) groups[items[at].row] = at;
       for (uint32_t row = 0; row < image_.size; ++row)
-        if (groups[row] < -1) groups[row] = groups[-2 - groups[row]];
+        if (groups[row] < -1) groups[row] = groups[as_pointer(groups[row])];
     }
     return count;
   }
 
  private:
+  // Until a leader has its place, its group holds its row as a number below -1. Its own inverse.
+  static int64_t as_pointer(int64_t row) { return -2 - row; }
+
   // Regions on other threads may flag a shared row meanwhile.
   uint8_t flags_of(uint32_t row) const { return __atomic_load_n(flags_ + row, __ATOMIC_RELAXED); }
 
@@ -147,7 +150,7 @@ class Parts {
     for (const Pick<T>* pick = loop.picks; pick < loop.picks + count; ++pick)
       scores_[pick->row] = pick->score;
     for (uint32_t slot = 0; slot < size && kept_.groups; ++slot)
-      kept_.groups[loop.rows[slot]] = -2 - int64_t(loop.leader_of(slot));  // until it has a place
+      kept_.groups[loop.rows[slot]] = as_pointer(loop.leader_of(slot));
   }
 
   // Each round settles the boxes that are sure within a region, and hands on the rest.
@@ -179,11 +182,11 @@ class Parts {
     const bool* dropped = dropped_;
     for (uint32_t at = 0; at < size; ++at) {
       const uint32_t row = rows[at];
-      const T penalties[] = {0, kInfinity<T>};
+      const T penalties[] = {0, kInfinity<T>};  // a branch here would often be mispredicted
       scores[row] -= penalties[dropped[row]];
-      if (__builtin_expect(flags[row] < kShared, 1)) continue;
+      if (__builtin_expect(!(flags[row] & (kShared | kNeeded)), 1)) continue;
       rest[left] = row;
-      left += (flags[row] >= kNeeded) & !dropped[row];
+      left += bool(flags[row] & kNeeded) & !dropped[row];
       flags[row] &= kFinal;
     }
     if (left >= least_for_regions(image_, rule_) / 6 && left < size / 4 * 3)
@@ -235,7 +238,7 @@ class Parts {
                                             const Poll& poll) {
     Arena arena;
     Loop<T> loop(image_, rule_, rows, size, arena, poll);
-    loop.doubt([&](uint32_t slot) { return flags_of(loop.rows[slot]) / kShared & 1; });
+    loop.doubt([&](uint32_t slot) { return bool(flags_of(loop.rows[slot]) & kShared); });
     for (uint32_t slot = 0; slot < size && has_finals; ++slot)
       if (flags_of(loop.rows[slot]) & kFinal) loop.tree.shield(slot);
     const uint32_t count = loop.run(size);

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 import triton
 from torch import Tensor
-from triton.errors import TritonError
 
 from crowdnms._inputs import Columns, check_count
 from crowdnms._options import DECAY, Labelling, Rule
@@ -59,17 +58,18 @@ def _launch(kernel: Any, size: int, block: int, images: int, warps: int, argumen
     try:  # a fused multiply-add would move an IoU across a gate
         kernel[grid](*arguments, num_warps=warps, enable_fp_fusion=False)
     except Exception as error:
-        try:  # Triton's compiler fails with errors of any type, but then it fails again
-            kernel.warmup(*arguments, grid=grid, num_warps=warps, enable_fp_fusion=False)
-            is_built = INTERPRETED or not isinstance(error, TritonError)
-        except Exception:
-            is_built = False
-        if is_built:
-            raise
-        cause = f"{type(error).__name__}: {error}"
-        raise CompileError(
-            f"Triton {triton.__version__} cannot compile {kernel.__name__} ({cause})"
-        ) from error
+        # The compiler's errors are of any type. It is at fault if it fails without a launch too.
+        try:
+            built = kernel.warmup(*arguments, grid=grid, num_warps=warps, enable_fp_fusion=False)
+            if not INTERPRETED:
+                _ = built[(*grid, 1)]  # compiles the launcher, and loads the kernel
+        except Exception as again:
+            if "out of memory" not in str(again):
+                cause = f"{type(error).__name__}: {error}"
+                raise CompileError(
+                    f"Triton {triton.__version__} cannot compile {kernel.__name__} ({cause})"
+                ) from error
+        raise
 
 
 def _strides(column: Tensor | None, is_batch: bool) -> tuple[int, ...]:

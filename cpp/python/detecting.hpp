@@ -131,7 +131,7 @@ bool has_head_shapes(Job<T>& job, const HeadColumns& given) {
 inline py::object detect(const Plan& plan, py::handle boxes, py::handle scores, py::handle density,
                          py::handle count, py::handle nearby, bool multi_label,
                          bool class_agnostic) {
-  constexpr int64_t kScoresWorthABox = 256;
+  constexpr int64_t kScoresWorthABox = 256, kScoresWorthAnAnchor = 64;
   Arena arena;
   const HeadColumns given{
       {boxes, arena}, {scores, arena}, {density, arena}, {count, arena}, {nearby, arena}};
@@ -148,8 +148,10 @@ inline py::object detect(const Plan& plan, py::handle boxes, py::handle scores, 
       const auto found = engines.load()->find_candidates(head, job.rule.score_floor, multi_label);
       return detect_image(job, given, number, found, class_agnostic, cap, poll, images[number]);
     };
-    const int64_t work = job.images * first->anchors * (first->classes + 32) / kScoresWorthABox;
-    return job.run(task, work) ? write_detections(job, images, cap, boxes) : py::none();
+    const int64_t anchors = job.images * first->anchors;
+    const int64_t likely = anchors * (first->classes + kScoresWorthAnAnchor) / kScoresWorthABox;
+    if (!job.run(task, likely, anchors * first->classes)) return py::none();
+    return write_detections(job, images, cap, boxes);
   };
   return with_job(plan, given.boxes, given.scores, arena, run);
 }

@@ -114,12 +114,12 @@ struct Job {
   // Runs task(image number, poll) on every image. Returns false if one had a bad value.
   template <class Task>
   bool run(Task task) const {
-    return run(task, images * first.size);
+    return run(task, images * first.size, images * first.size);
   }
 
-  // It is about as much work as so many `boxes`.
+  // It is `likely` as much work as so many boxes, and at `most` as so many.
   template <class Task>
-  bool run(Task task, int64_t boxes) const {
+  bool run(Task task, int64_t likely, int64_t most) const {
     // Taking the GIL can cost a whole switch interval, so signals are looked at only now and then.
     std::optional<std::chrono::steady_clock::time_point> last_look;
     const Poll poll = [&last_look] {
@@ -131,10 +131,10 @@ struct Job {
       if (PyErr_CheckSignals()) throw py::error_already_set();
     };
     std::optional<py::gil_scoped_release> unlocked;
-    if (boxes >= kBoxesWorthUnlocking) unlocked.emplace();
+    if (most >= kBoxesWorthUnlocking) unlocked.emplace();
     if (images == 1) return task(0, poll) != kBadValue;
     std::atomic<bool> good{true};
-    int64_t threads = std::min<int64_t>({thread_limit, images, boxes / kBoxesPerThread});
+    int64_t threads = std::min<int64_t>({thread_limit, images, likely / kBoxesPerThread});
     parallel_for(images, threads, poll, [&](int64_t number, const Poll& thread_poll) {
       if (good && task(number, thread_poll) == kBadValue) good = false;
     });

@@ -1,5 +1,6 @@
 """Tensors, and the operators under torch.compile and torch.export; on a GPU too if there is one."""
 
+import collections
 import contextlib
 import functools
 import io
@@ -158,6 +159,7 @@ class BrokenKernel:
     def warmup(self, *arguments, **options):
         if not self.compiles:
             raise RuntimeError("PassManager::run failed")
+        return collections.defaultdict(object)  # of launchers, by grid
 
 
 def on_gpu(method="greedy"):
@@ -178,6 +180,26 @@ def test_a_kernel_that_does_not_compile_gives_way_to_cpp(gpu_module, monkeypatch
     torch.testing.assert_close(found, crowdnms.postprocess(*tensors("cpu", "greedy")))
     with pytest.raises(RuntimeError, match="PassManager"):
         crowdnms.greedy_nms(*on_gpu(), backend="triton")
+
+
+@pytest.mark.parametrize(
+    ("cause", "is_compile_error"), [("Failed to find C compiler", True), ("out of memory", False)]
+)
+def test_building_a_launcher_counts_as_compiling(gpu_module, monkeypatch, cause, is_compile_error):
+    from crowdnms.kernels import launch
+
+    class Kernel(BrokenKernel):
+        def __getitem__(self, grid):
+            raise RuntimeError(cause)
+
+        def warmup(self, *arguments, **options):
+            return self
+
+    monkeypatch.setattr(launch, "link", Kernel(compiles=True))
+    monkeypatch.setattr(launch, "INTERPRETED", False)
+    with pytest.raises(RuntimeError, match=cause) as caught:
+        crowdnms.greedy_nms(*on_gpu(), backend="triton")
+    assert isinstance(caught.value, launch.CompileError) == is_compile_error
 
 
 def test_a_fault_at_run_time_raises(gpu_module, monkeypatch):

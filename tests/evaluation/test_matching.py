@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy.optimize import linear_sum_assignment
 
-from crowdnms.datasets import neighbours, overlaps
+from crowdnms.datasets import neighbours
 from crowdnms.evaluation import Detections, Labels, assignment, evaluate, matching
 
 
@@ -24,7 +24,7 @@ def all_pairs(found, labels):
 
 @pytest.mark.parametrize("seed", range(12))
 def test_overlaps_and_assignments_equal_the_dense_ones(seed, monkeypatch):
-    monkeypatch.setattr(overlaps, "_ROWS_AT_ONCE", 500)
+    monkeypatch.setattr("crowdnms.datasets.overlaps._ROWS_AT_ONCE", 500)
     monkeypatch.setattr(neighbours, "_AT_ONCE", 100)
     if seed % 2:
         monkeypatch.setattr(assignment, "_LARGEST_MATRIX", 0)

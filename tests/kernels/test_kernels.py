@@ -1,5 +1,7 @@
 """The Triton kernels against the reference: on a GPU if there is one, else in the interpreter."""
 
+import inspect
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -250,3 +252,11 @@ def test_a_whole_scene(method):
         method, [frame[n] for n in ("boxes", "scores", *METHODS[method].attributes)], {}
     )
     assert_right(problem, run(problem))
+
+
+def test_link_names_the_fields_of_a_rule_in_their_order():
+    from crowdnms._options import Rule
+    from crowdnms.kernels.links import link
+
+    names = list(inspect.signature(link.fn).parameters)
+    assert [name.lower() for name in names[-len(Rule._fields) :]] == list(Rule._fields)
