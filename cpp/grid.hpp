@@ -27,7 +27,7 @@ class Grid {
   static constexpr uint32_t W = kLanes<T>, kMostPending = 512;
   // Lanes: 8 at first for each filed box, and at most 6 more for each tested one.
   static constexpr uint32_t kFirstLanes = 8, kMoreLanes = 6;
-  // For each box, in blocks after its first. The tree would be faster than more.
+  // For each box so far, in blocks after its first. The tree would be faster than more.
   static constexpr int64_t kMostTests = 256 / W;
   using Ints = Vec<int32_t, W>;
   using Words = Vec<uint32_t, W>;
@@ -49,7 +49,7 @@ class Grid {
         chains_(1 << (31 - __builtin_clz(filed * kFirstLanes / W + 16))),
         used_(chains_),
         room_(chains_ + size * kMoreLanes / W + kMostPending),
-        tests_left_(size * kMostTests),
+        tests_left_(size * kMostTests / 4),
         blocks_(arena.take<Boxes<T>>(room_)),
         gates_(rule.adaptive_gate ? arena.take<V>(room_) : nullptr),
         links_(arena.take<int32_t>(room_)),
@@ -76,6 +76,7 @@ class Grid {
       store(next + at, chain_of(level, x, y));
     }
     store(next + size, Ints{} - 1);
+    tests_left_ += size * kMostTests;
     auto test = [&, blocks = blocks_, gates = gates_, links = links_,
                  n_t = splat(T(rule.gate))](size_t at) __attribute__((always_inline)) {
       const Boxes<T> box{splat(x1[at]), splat(y1[at]), splat(x2[at]), splat(y2[at])};

@@ -1,8 +1,9 @@
 """Lists files and reads text."""
 
 import contextlib
+import contextvars
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from .notices import listing, notify
@@ -21,6 +22,24 @@ VIDEO_SUFFIXES = {
 _DATA_SUFFIXES = {".ini", ".json", ".jsonl", ".mat", ".npz", ".odgt", ".txt", ".xml", ".yaml"}
 
 
+_reads: contextvars.ContextVar[list[Path]] = contextvars.ContextVar("reads")
+
+
+@contextlib.contextmanager
+def noting_reads() -> Iterator[list[Path]]:
+    """Lists the files that are read meanwhile, so that no output replaces one."""
+    token = _reads.set([])
+    try:
+        yield _reads.get()
+    finally:
+        _reads.reset(token)
+
+
+def as_input(path: PathLike) -> Path:
+    _reads.get([]).append(Path(path))
+    return Path(path)
+
+
 @contextlib.contextmanager
 def naming(place: PathLike) -> Iterator[None]:
     """Put the file's name before a complaint about its contents."""
@@ -32,7 +51,7 @@ def naming(place: PathLike) -> Iterator[None]:
 
 def read_text(path: PathLike) -> str:
     try:
-        return Path(path).read_text(encoding="utf-8-sig")
+        return as_input(path).read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
         raise ValueError(f"byte {error.start} is not UTF-8; save the file as UTF-8") from None
 
@@ -44,6 +63,10 @@ def list_files(folder: PathLike) -> list[Path]:
         subfolders[:] = [name for name in subfolders if not name.startswith(".")]
         found += [Path(parent, name) for name in names if not name.startswith(".")]
     return sorted(found)
+
+
+def with_suffix(paths: Iterable[Path], suffix: str) -> list[Path]:
+    return [path for path in paths if path.suffix.lower() == suffix]
 
 
 def list_images(source: PathLike) -> list[Path]:

@@ -6,14 +6,14 @@ from collections.abc import Iterator
 from PIL import Image, ImageDraw
 
 from .._arrays import Array
-from .files import PathLike
+from .files import PathLike, as_input
 from .pixels import as_rgb, upright_size
 
 
 @contextlib.contextmanager
 def _opened(path: PathLike) -> Iterator[Image.Image]:
     try:
-        with Image.open(path) as image:
+        with Image.open(as_input(path)) as image:
             yield image
     except MemoryError:
         raise

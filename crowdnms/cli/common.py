@@ -37,3 +37,8 @@ def format_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
         "  ".join([line[0].ljust(widths[0]), *map(str.rjust, line[1:], widths[1:])])
         for line in lines
     )
+
+
+def add_label_choices(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--category", help="the class of the labels, by name or id")
+    parser.add_argument("--split", metavar="NAME", help="the subset of the labels, such as test")

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from .. import evaluation
-from .._io.files import naming
+from .._io.files import naming, noting_reads
 from .._io.outputs import check_outputs
 from ..evaluation import Detections, Labels, Outcome
-from ..evaluation.comparing.comparison import default_settings
+from ..evaluation.comparing.comparison import default_settings, is_suppressed
 from ..evaluation.comparing.tuning import TUNED, goal_of, tuning_split
 from ..evaluation.metrics import METRICS, Evaluation
 from . import compare_report as report
@@ -49,12 +49,14 @@ def compare(arguments: argparse.Namespace) -> None:
         from ..evaluation.comparing.pictures import figure_format
 
         figure_format(path)
-    labels, candidates = read_files(arguments)
+    with noting_reads() as inputs:
+        labels, candidates = read_files(arguments)
+        if arguments.picture:
+            with naming(arguments.labels):
+                pictured = _pictured_image(labels, arguments.picture_id)
+            background = _background(arguments, labels, pictured)
+    check_outputs(figures, inputs, arguments.overwrite)
     goal = goal_of(arguments.metric, labels.protocol, candidates)
-    if arguments.picture:
-        with naming(arguments.labels):
-            pictured = _pictured_image(labels, arguments.picture_id)
-        background = _background(arguments, labels, pictured)
 
     title, outcomes = _run(arguments, labels, candidates, goal)
     # With --tune, the tuned settings stand for their methods.
@@ -73,6 +75,8 @@ def compare(arguments: argparse.Namespace) -> None:
         report.calls_to_paste(outcomes, goal, candidates, arguments.max_detections),
         report.verdict(gaps, goal),
     ]
+    if is_suppressed(candidates):
+        remarks = [report.ALREADY_SUPPRESSED]
     if arguments.json:
         print(json.dumps({name: json_ready(each.metrics) for name, each in final.items()}))
         print(*filter(None, remarks), sep="\n\n", file=sys.stderr)

@@ -12,6 +12,12 @@ from ..evaluation.resampling import FEWEST_BLOCKS
 from .common import format_table
 from .scoring import cell, heading
 
+ALREADY_SUPPRESSED = (
+    "No verdict: these boxes seem to have been through NMS already, since next to none has a "
+    "duplicate. No method can bring back the people that it removed. Save the detector's boxes "
+    "before its NMS, or with an IoU threshold of 1."
+)
+
 
 def accuracy_table(outcomes: Mapping[str, Outcome]) -> str:
     rows = [

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from .._arrays import Array
+from .._io.files import noting_reads
 from .._io.notices import notify, printable
 from .._io.outputs import check_outputs, replacing
 from .._options import BOX_FORMATS, DECAYS, METHODS, METRICS, Labelling
@@ -79,11 +80,13 @@ def _input_shape(text: str) -> tuple[str, tuple[int, ...]]:
 
 def export(arguments: argparse.Namespace) -> None:
     """Append NMS to a detector's ONNX model, in standard operators."""
-    from ..exporting import appending
+    from ..exporting import appending, trial
 
     options = _read_options(arguments)
     check_outputs([arguments.out], [arguments.model], arguments.overwrite)
-    model = appending.read_model(arguments.model)
+    with noting_reads() as model_files:
+        model = appending.read_model(arguments.model)
+    check_outputs([arguments.out], model_files, arguments.overwrite)  # its external data too
     if tuple(each.name for each in model.graph.output[:4]) == Detected._fields:
         raise ValueError(f"{arguments.model} already ends in NMS; name the model it was made from")
     metadata = {each.key: each.value for each in model.metadata_props}
@@ -93,6 +96,7 @@ def export(arguments: argparse.Namespace) -> None:
     failure = f"{arguments.model} does not run in onnxruntime on {tried} (see --input-shape)"
     outputs = appending.run(model, inputs, failure)
     head = _find_head(arguments, outputs, options)
+    trial.check_boxes(model, head, inputs, outputs)
     appending.append(model, head, inputs, outputs)
     with replacing(arguments.out) as file:
         file.write(model.SerializeToString())

@@ -17,7 +17,7 @@ from ..evaluation import (
     write_results,
 )
 from ..evaluation.comparing.comparison import notify_of_cap
-from .common import add_command, add_overwrite, natural
+from .common import add_command, add_label_choices, add_overwrite, natural
 
 
 def add_to(commands: Any) -> None:
@@ -39,7 +39,7 @@ def add_to(commands: Any) -> None:
     add("--candidates", type=Path, metavar="FILE.npz", help="boxes and attributes before NMS")
     add("--draw", type=Path, metavar="FOLDER", help="a picture of each image, or a drawn video")
     add("--confidence", type=float, default=0.3, help="the score to count and draw from (0.3)")
-    add("--category", help="the class of the labels, by name or id")
+    add_label_choices(parser)
     add("--device", help="by default a GPU if there is one")
     add_overwrite(parser)
 
@@ -54,9 +54,12 @@ def predict(arguments: argparse.Namespace) -> None:
         list_images,
         name_within,
         notify_of_other_files,
+        noting_reads,
     )
     from ..datasets.image_files import find_images
 
+    if arguments.split and not arguments.only:
+        raise ValueError("--split chooses among the images of --only, which is not given")
     if arguments.images.suffix.lower() in VIDEO_SUFFIXES and not arguments.images.is_dir():
         from .predict_video import predict_video
 
@@ -64,9 +67,12 @@ def predict(arguments: argparse.Namespace) -> None:
         return
     if arguments.counts:
         raise ValueError(f"--counts is for a video, and {arguments.images} is not named as one")
-    category, labelled_names = None, {}
+    category, labelled_names, label_files = None, {}, []
     if arguments.only:
-        labels = read_labels(arguments.only, arguments.category, images=arguments.images)
+        with noting_reads() as label_files:
+            labels = read_labels(
+                arguments.only, arguments.category, split=arguments.split, images=arguments.images
+            )
         paths = dict(zip(labels.ids, find_images(arguments.images, labels), strict=True))
         category = labels.category
         labelled_names = dict(zip(labels.ids, labels.namings()[0], strict=True))
@@ -91,7 +97,8 @@ def predict(arguments: argparse.Namespace) -> None:
         }
     checkpoints = arguments.checkpoint, arguments.checkpoint / "checkpoint.pt"
     outputs = arguments.out, arguments.candidates, *drawings.values()
-    check_outputs(outputs, [*checkpoints, arguments.only, *paths.values()], arguments.overwrite)
+    inputs = *checkpoints, arguments.only, *label_files, *paths.values()
+    check_outputs(outputs, inputs, arguments.overwrite)
 
     faults: list[str] = []
     detector = load(arguments.checkpoint, arguments.device, proposals=arguments.proposals)

@@ -12,7 +12,7 @@ from .._io.notices import notify
 from ..datasets.reading import LABEL_FORMATS, RESULT_FORMATS
 from ..evaluation import Detections, Labels
 from ..evaluation.metrics import METRICS
-from .common import natural
+from .common import add_label_choices, natural
 
 _HEADINGS = {
     "ap": "AP",
@@ -30,7 +30,7 @@ def add_options(parser: argparse.ArgumentParser, second: str) -> None:
     add("labels", type=Path, metavar="LABELS", help=LABEL_FORMATS)
     add("detections", type=Path, metavar=second, help=RESULT_FORMATS)
     add("--protocol", choices=METRICS, help="by default, that of the labels; coco is mAP")
-    add("--category", help="the class to score, by name or id")
+    add_label_choices(parser)
     add(
         "--class-map",
         type=_class_map,
@@ -57,7 +57,11 @@ def read_files(arguments: argparse.Namespace) -> tuple[Labels, Detections]:
     """The labels, and the detections aligned to them."""
     category = arguments.category
     labels = evaluation.read_labels(
-        arguments.labels, category, arguments.protocol, images=arguments.images
+        arguments.labels,
+        category,
+        arguments.protocol,
+        split=arguments.split,
+        images=arguments.images,
     )
     if labels.ignore.all():
         raise ValueError(f"{arguments.labels}: holds no people to find")
@@ -66,16 +70,14 @@ def read_files(arguments: argparse.Namespace) -> tuple[Labels, Detections]:
     detections = evaluation.read_detections(
         arguments.detections, int(category) if is_detectors else None
     )
+    if detections.are_shares:
+        _add_sizes(labels, labels.ids, arguments.images)
     with naming(arguments.detections):
         detections = detections.aligned(labels, arguments.match_by, arguments.class_map)
     with_boxes = [labels.ids[at] for at in np.flatnonzero(np.bincount(detections.image))]
-    known = labels.sizes | detections.sizes
-    if arguments.images and (ids := [image for image in with_boxes if image not in known]):
-        from .._io.images import image_size
-        from ..datasets.image_files import find_images
-
-        sizes = map(image_size, find_images(arguments.images, labels, ids))
-        labels.sizes |= zip(ids, sizes, strict=True)
+    _add_sizes(
+        labels, [each for each in with_boxes if each not in detections.sizes], arguments.images
+    )
     peopled = np.flatnonzero(np.bincount(labels.image[~labels.ignore]))
     bare = np.count_nonzero(np.bincount(detections.image, minlength=len(labels.ids))[peopled] == 0)
     if bare > len(peopled) / 10:
@@ -84,6 +86,14 @@ def read_files(arguments: argparse.Namespace) -> tuple[Labels, Detections]:
             "everyone there counts as missed"
         )
     return labels, detections
+
+
+def _add_sizes(labels: Labels, ids: list[str], folder: Path | None) -> None:
+    if folder and (ids := [image for image in ids if image not in labels.sizes]):
+        from .._io.images import image_size
+        from ..datasets.image_files import find_images
+
+        labels.sizes |= zip(ids, map(image_size, find_images(folder, labels, ids)), strict=True)
 
 
 def json_ready(metrics: dict[str, float]) -> dict[str, float | None]:

@@ -1,12 +1,13 @@
 """`crowdnms train`."""
 
 import argparse
+import functools
 import json
 from pathlib import Path
 from typing import Any
 
 from ..datasets.reading import LABEL_FORMATS, read_labels
-from .common import add_command, add_overwrite, natural
+from .common import add_command, add_label_choices, add_overwrite, natural
 
 
 def add_to(commands: Any) -> None:
@@ -41,7 +42,7 @@ def add_to(commands: Any) -> None:
     add("--backbone-weights", type=Path, metavar="FILE", help="instead of a download from the hub")
     add("--checkpoint-every", type=natural, metavar="STEPS", help="by default every two minutes")
     add("--workers", type=natural, help="processes that load images: 4 on a GPU, else 0")
-    add("--category", help="the class of the labels, by name or id")
+    add_label_choices(parser)
     add("--device", help="by default a GPU if there is one")
     add_overwrite(parser)
 
@@ -73,10 +74,9 @@ def train(arguments: argparse.Namespace) -> None:
         raise ValueError("a new run needs --preset")
     named = {name: getattr(arguments, name) for name in ("steps", "batch_size", "seed")}
     changes = dict(arguments.set) | {k: v for k, v in named.items() if v is not None}
-    labels, validation = (
-        path and read_labels(path, arguments.category, split=split, images=arguments.images)
-        for path, split in ((arguments.labels, "train"), (arguments.val, "val"))
-    )
+    read = functools.partial(read_labels, category=arguments.category, images=arguments.images)
+    labels = read(arguments.labels, split=arguments.split, for_training=True)
+    validation = arguments.val and read(arguments.val)
     detector.train(
         labels,
         arguments.images,

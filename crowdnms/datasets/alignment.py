@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from .._arrays import Array
 from .._io.notices import notify
 from .._options import one_of
 from .categories import NO_CLASS, Categories, means_people, plain
@@ -15,7 +16,7 @@ from .units import check_units, hits
 
 ClassMap = Mapping[Any, Any] | str | None
 Found = TypeVar("Found", bound=ScoredTable)
-_VOTES_TO_DOUBT = 10  # on fewer labels, a detector may simply have got the classes wrong
+_VOTES_TO_DOUBT = 2  # on one label, a detector may simply have got the class wrong
 
 
 def align(found: Found, labels: Labels, match_by: str | None, class_map: ClassMap) -> Found:
@@ -32,8 +33,20 @@ def align(found: Found, labels: Labels, match_by: str | None, class_map: ClassMa
     result.sizes = {labels.ids[at]: found.sizes[key] for key, at in pairs if key in found.sizes}
     result.file_names, result.is_aligned = labels.file_names, True
     result = result.grouped()
+    if result.are_shares:
+        result.boxes, result.are_shares = _in_pixels(result, labels), False
     check_units(result, labels)
     return _with_label_classes(result, labels, class_map)
+
+
+def _in_pixels(found: ScoredTable, labels: Labels) -> Array:
+    sizes = np.reshape([labels.sizes.get(image, (0, 0)) for image in labels.ids], (-1, 2))
+    if (unknown := sizes[found.image, 0] == 0).any():
+        raise ValueError(
+            "YOLO results are shares of an image's size, and the labels give none for "
+            f"{labels.ids[found.image[unknown.argmax()]]!r}; give --images FOLDER"
+        )
+    return found.boxes * np.tile(sizes, 2)[found.image]
 
 
 def _with_label_classes(found: Found, labels: Labels, class_map: ClassMap) -> Found:

@@ -46,6 +46,8 @@ class Categories:
         options = [self.find(name, used)]
         if wanted is None and len(used or self.names) == 1 and self.find(name) is None:
             options += used or self.names
+        if wanted is None and len(used) == 1:
+            options += [n for n in used if means_people(self.names[n])]
         options.append(self.find(name))
         if len(self.names) == 1 and means_people(name):
             options += [n for n, own in self.names.items() if means_people(own)]

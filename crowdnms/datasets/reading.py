@@ -1,23 +1,32 @@
 """Tells a file's format, and has it read. An error names the file and the place."""
 
+import dataclasses
 import re
 from pathlib import Path
 
 import numpy as np
 
-from .._io.files import PathLike, list_files, naming, read_text
+from .._io.files import PathLike, list_files, name_within, naming, read_text, with_suffix
 from .._options import one_of
 from .categories import NO_CLASS
 from .detections import Detections
-from .formats import candidates, citypersons, mot, voc
-from .formats.common import Request
+from .formats import candidates, citypersons, mot, voc, widerperson
+from .formats.common import Request, check_sizes, read_lines
 from .labels import PROTOCOLS, Labels
 
 LABEL_FORMATS = (
     "CrowdHuman (.odgt), CityPersons (.mat or JSON), COCO (JSON), MOTChallenge (gt.txt or a folder "
-    "of sequences), YOLO (data.yaml or a labels folder) or Pascal VOC (a folder of XML files)"
+    "of sequences), YOLO (data.yaml or a labels folder), Pascal VOC or WiderPerson (a folder, or "
+    "a list of its images)"
 )
-RESULT_FORMATS = "COCO results (JSON), CrowdHuman results (JSON lines) or candidates (.npz)"
+RESULT_FORMATS = (
+    "COCO results (JSON), CrowdHuman results (JSON lines), MOTChallenge results (.txt or a "
+    "folder), YOLO results (a folder) or candidates (.npz)"
+)
+_SOUGHT = (
+    "is in no known format: it has no data.yaml (YOLO), gt.txt (MOTChallenge), XML files (Pascal "
+    "VOC), NAME.jpg.txt (WiderPerson), or text files with rows of class, cx, cy, w, h (YOLO)"
+)
 _UNKNOWN = "is in no known format. {} can be {}"
 _SWAPPED = "holds {}, not {}. Are the arguments swapped? Labels come first"
 
@@ -31,42 +40,92 @@ def read_labels(
     category: str | int | None = None,
     protocol: str | None = None,
     *,
-    split: str = "val",
+    split: str | None = None,
     images: PathLike | None = None,
+    for_training: bool = False,
 ) -> Labels:
-    """Read CrowdHuman, CityPersons, COCO, MOTChallenge, YOLO or Pascal VOC labels.
+    """Read CrowdHuman, CityPersons, COCO, MOTChallenge, YOLO, Pascal VOC or WiderPerson labels.
 
     Args:
         category: The name or id of the class to keep. By default the only one, else "person".
         protocol: What the labels are for. "coco" keeps every class, unless `category` names one.
-        split: The entry of a YOLO data file, "val" or "train".
+        split: The subset to read. By default all, but "val" for a YOLO data file and WiderPerson.
         images: Where a YOLO labels folder has its images, if not in the usual place.
+        for_training: Makes "train" that default.
     """
     one_of("protocol", protocol, (None, *PROTOCOLS))
-    one_of("split", split, ("val", "train"))
-    request = Request(category, protocol == "coco", split, Path(images) if images else None)
+    usual_split, folder = "train" if for_training else "val", Path(images) if images else None
+    request = Request(category, protocol == "coco", split, usual_split, folder)
     with naming(path):
-        labels = (_folder_labels if Path(path).is_dir() else _file_labels)(Path(path), request)
+        labels = _labels(Path(path), request)
+        check_sizes(labels, tolerated=0.1)  # a tracked person may have left the frame
         if category is not None:  # also for the formats that hold only people
             labels.categories.choose(category, ())
     labels.protocol = protocol or labels.protocol
     return labels
 
 
-def _folder_labels(folder: Path, request: Request) -> Labels:
-    if (folder / "data.yaml").is_file():
+def _labels(path: Path, request: Request) -> Labels:
+    if (path / "data.yaml").is_file():
         with naming("data.yaml"):
-            return _file_labels(folder / "data.yaml", request)
-    files = list_files(folder)
-    if sequences := [path for path in files if path.name == "gt.txt"]:
-        return mot.read_labels(folder, sequences)
-    if annotations := [path for path in files if path.suffix.lower() == ".xml"]:
+            return _labels(path / "data.yaml", request)
+    if path.suffix.lower() in (".yaml", ".yml"):
+        from .formats import yolo
+
+        return yolo.read_data_file(path, request)
+    is_widerperson = any(map(widerperson.is_label_file, path.glob("Annotations/*")))
+    if request.split or (is_widerperson and any(path.glob("*.txt"))):
+        subset = request.subset(_subsets(path))
+        with naming(subset.relative_to(path)):
+            return _labels(subset, dataclasses.replace(request, split=None))
+    if path.is_dir():
+        return _folder_labels(path, list_files(path), request)
+    return _file_labels(path, request)
+
+
+def _subsets(folder: Path) -> dict[str, Path]:
+    """The lists of a set that has `Annotations`, or else the folders, by name."""
+    if (folder / "Annotations").is_dir():
+        lists = [*folder.glob("*"), *folder.glob("ImageSets/*"), *folder.glob("ImageSets/Main/*")]
+        return {path.stem: path for path in with_suffix(sorted(lists), ".txt")}
+    home = folder / "labels" if (folder / "labels").is_dir() else folder
+    folders = [path for path in sorted(home.glob("*")) if path.is_dir()]
+    return {re.sub(r"^obj_(.+)_data$", r"\1", path.name): path for path in folders}  # Darknet's
+
+
+def _folder_labels(folder: Path, files: list[Path], request: Request) -> Labels:
+    if sequences := [path for path in files if path.name.lower() == "gt.txt"]:
+        return mot.read_labels(folder, sequences, request)
+    if annotations := with_suffix(files, ".xml"):
         return voc.read_labels(folder, annotations, request)
-    if any(path.suffix == ".txt" for path in files):
+    if annotations := list(filter(widerperson.is_label_file, files)):
+        return widerperson.read_labels(folder, annotations)
+    if any(_has_yolo_row(path) for path in with_suffix(files, ".txt")):
         from .formats import yolo
 
         return yolo.read_folder(folder, request)
-    raise ValueError(_UNKNOWN.format("Labels", LABEL_FORMATS))
+    raise ValueError(_SOUGHT)
+
+
+def _has_yolo_row(path: Path) -> bool:
+    """Or lies where it should have one, so that YOLO's reader can say what is wrong."""
+    row = rb"(?m)^\W*\d+(\.0*)?([ \t]+[-+.,\de]+){4}"
+    return "labels" in path.absolute().parts[-3:] or bool(re.search(row, path.read_bytes()))
+
+
+def _listed_labels(path: Path, folder: Path, request: Request) -> Labels:
+    """The images of Pascal VOC or WiderPerson that a list names. Their labels are in `folder`."""
+    files = {
+        re.sub(r"(\.\w+\.txt|\.xml)$", "", name_within(folder, file), flags=re.IGNORECASE): file
+        for file in list_files(folder)
+    }
+    # VOC's list for a class says after each name whether the image shows it.
+    names = [
+        line if line in files else re.sub(r"\s+-?[01]$", "", line) for line in read_lines(path)
+    ]
+    if missing := [name for name in names if name not in files]:
+        raise ValueError(f"lists {missing[0]!r}, which has no label file in {folder}")
+    return _folder_labels(folder, [files[name] for name in dict.fromkeys(names)], request)
 
 
 def _file_labels(path: Path, request: Request) -> Labels:
@@ -77,10 +136,6 @@ def _file_labels(path: Path, request: Request) -> Labels:
         return citypersons.read_labels(path)
     if suffix == ".xml":
         return voc.read_labels(path, [path], request)
-    if suffix in (".yaml", ".yml"):
-        from .formats import yolo
-
-        return yolo.read_data_file(path, request)
     if suffix == ".npz":
         raise ValueError(_SWAPPED.format("detections", "labels"))
     text = _text_or_unknown(path, "Labels", LABEL_FORMATS)
@@ -90,8 +145,11 @@ def _file_labels(path: Path, request: Request) -> Labels:
         return coco.read_labels(text, request)
     if _has_key(text, "dtboxes") or (_has_key(text, "bbox") and _has_key(text, "score")):
         raise ValueError(_SWAPPED.format("detections", "labels"))
-    if path.name == "gt.txt" or re.match(r'\s*("?[-+.\de]+"?[,; \t]+){5}"?[-\d]', text):
-        return mot.read_labels(path, [path])
+    if path.name.lower() == "gt.txt" or mot.has_rows(text):
+        return mot.read_labels(path, [path], request)
+    for home in path.absolute().parents[:3] if suffix == ".txt" else ():
+        if (home / "Annotations").is_dir():
+            return _listed_labels(path, home / "Annotations", request)
     raise ValueError(_UNKNOWN.format("Labels", LABEL_FORMATS))
 
 
@@ -106,9 +164,12 @@ def _text_or_unknown(path: Path, what: str, formats: str) -> str:
 
 
 def read_detections(path: PathLike, category: int | None = None) -> Detections:
-    """Read CrowdHuman or COCO results, or .npz candidates. `category` keeps one class number."""
+    """Read CrowdHuman, COCO, MOTChallenge or YOLO results, or .npz candidates.
+
+    `category` keeps one class number. YOLO's boxes get their pixels once they meet the labels.
+    """
     with naming(path):
-        found = _file_detections(Path(path))
+        found = (_folder_detections if Path(path).is_dir() else _file_detections)(Path(path))
         if category is None or found.classes is None:
             return found
         chosen = found.take(np.isin(found.classes, (category, NO_CLASS)))
@@ -119,24 +180,43 @@ def read_detections(path: PathLike, category: int | None = None) -> Detections:
         return chosen
 
 
+def _folder_detections(folder: Path) -> Detections:
+    texts = with_suffix(list_files(folder), ".txt")
+    if sequences := [path for path in texts if path.name.lower() == "det.txt"]:
+        return mot.read_results(folder, sequences)
+    if any(path.name.lower() == "gt.txt" for path in texts):
+        raise ValueError(_SWAPPED.format("labels", "detections"))
+    if not texts:
+        raise ValueError(_UNKNOWN.format("Detections", RESULT_FORMATS))
+    first = next(filter(None, (path.read_bytes().strip() for path in texts)), b"")
+    if first.partition(b"\n")[0].count(b",") >= 6:  # YOLO sets its six values apart by spaces
+        return mot.read_results(folder, texts)
+    from .formats import yolo
+
+    return yolo.read_results(folder, texts)
+
+
 def _file_detections(path: Path) -> Detections:
     from .formats import coco, crowdhuman
 
     suffix = path.suffix.lower()
     if suffix == ".npz":
         return candidates.read_candidates(path)
-    if suffix in (".mat", ".xml", ".yaml", ".yml"):
+    if suffix in (".mat", ".xml", ".yaml", ".yml") or path.name.lower() == "gt.txt":
         raise ValueError(_SWAPPED.format("labels", "detections"))
-    if not path.is_dir():
-        text = _text_or_unknown(path, "Detections", RESULT_FORMATS)
-        if _has_key(text, "dtboxes"):
-            return crowdhuman.read_results(text)
-        is_data_set = _has_key(text, "annotations")
-        is_unscored = is_data_set and _has_key(text, "bbox") and not _has_key(text, "score")
-        if is_unscored or _has_key(text, "gtboxes"):
-            raise ValueError(_SWAPPED.format("labels", "detections"))
-        if is_data_set or (
-            re.match(r"\s*\[", text) and (_has_key(text, "image_id") or "{" not in text)
-        ):
-            return coco.read_results(text)
+    if suffix == ".txt" and not path.stat().st_size:  # as `predict` leaves it, if it finds nobody
+        return mot.read_results(path, [path])
+    text = _text_or_unknown(path, "Detections", RESULT_FORMATS)
+    if _has_key(text, "dtboxes"):
+        return crowdhuman.read_results(text)
+    is_data_set = _has_key(text, "annotations")
+    is_unscored = is_data_set and _has_key(text, "bbox") and not _has_key(text, "score")
+    if is_unscored or _has_key(text, "gtboxes"):
+        raise ValueError(_SWAPPED.format("labels", "detections"))
+    if is_data_set or (
+        re.match(r"\s*\[", text) and (_has_key(text, "image_id") or "{" not in text)
+    ):
+        return coco.read_results(text)
+    if mot.has_rows(text):
+        return mot.read_results(path, [path])
     raise ValueError(_UNKNOWN.format("Detections", RESULT_FORMATS))

@@ -154,3 +154,4 @@ class ScoredTable(Table):
     score_range: tuple[float, float]
     class_names: dict[int, str]
     is_aligned: bool
+    are_shares = False  # of the image's size, as in YOLO's files, until they are aligned

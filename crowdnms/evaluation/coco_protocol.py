@@ -53,6 +53,16 @@ def _pieces(labels: Labels, found: Detections) -> tuple[Array, Array, Array]:
     return piece[: len(labels)], piece[len(labels) :], image_of
 
 
+def _without_ties(found: Detections) -> Array:
+    """Scores in the same order. As in pycocotools, ties go by the image's id, then by row."""
+    are_numbers = all(image.removeprefix("-").isdecimal() for image in found.ids)
+    ids = np.array([int(image) for image in found.ids] if are_numbers else found.ids, object)
+    rows = np.argsort(np.argsort(np.argsort(ids))[found.image], kind="stable")
+    scores = np.empty(len(found))
+    scores[rows[best_first(found.scores[rows])]] = -np.arange(len(found))
+    return scores
+
+
 class CocoScores:
     """Aligned detections against their labels. Ignore regions are COCO's crowds."""
 
@@ -63,9 +73,7 @@ class CocoScores:
         )
         classes = np.union1d(labelled, guessed)  # the library wants ids that are not negative
         label_piece, box_piece, self._image_of = _pieces(labels, found)
-        scores = found.scores
-        if len(self._image_of) > len(labels.ids):  # so that ties keep their order across pieces
-            scores = -np.argsort(best_first(scores)).astype(float)
+        scores = _without_ties(found)
         rows = zip(
             label_piece.tolist(),
             np.searchsorted(classes, labelled).tolist(),

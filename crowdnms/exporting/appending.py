@@ -10,8 +10,10 @@ import onnx
 import onnxruntime
 from google.protobuf.message import DecodeError
 from onnx import GraphProto, ModelProto, helper
+from onnx.external_data_helper import ExternalDataInfo
 
 from .._arrays import Array
+from .._io.files import as_input
 from .._io.notices import notify
 from .._results import Detected
 from ..onnx.builder import Graph, Shape, declare
@@ -24,13 +26,15 @@ _USUAL_INPUT = (1, 3, 640, 640)
 def read_model(path: Path) -> ModelProto:
     """With its external data, which then becomes part of it."""
     try:
-        model = onnx.load(path, format="protobuf", load_external_data=False)
+        model = onnx.load(as_input(path), format="protobuf", load_external_data=False)
         if not model.graph.output:
             raise DecodeError("it has no outputs")
         external = [t for t in model.graph.initializer if t.data_location == t.EXTERNAL]
         lengths = (int(e.value) for t in external for e in t.external_data if e.key == "length")
         if sum(lengths) + path.stat().st_size > _LARGEST_FILE:
             raise ValueError(f"{path} and its external data exceed 2 GB, the most for one file")
+        for tensor in external:
+            as_input(path.parent / ExternalDataInfo(tensor).location)
         onnx.load_external_data_for_model(model, str(path.parent))
     except (DecodeError, onnx.checker.ValidationError) as error:
         raise ValueError(f"{path} cannot be read as an ONNX model: {error}") from None

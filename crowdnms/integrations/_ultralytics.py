@@ -16,7 +16,8 @@ def swap_ultralytics_nms(model: Any, method: str = "soft", **options: Any) -> An
 
     It serves detection, pose and segmentation, and leaves other models alone. `method` is "greedy",
     "soft" or "ma" on zeros. `options` go to the method; the thresholds and the cap default to each
-    call's `iou`, `conf` and `max_det`. Tracks in progress start anew.
+    call's `iou`, `conf` and `max_det`. For "soft" and "ma", Ultralytics' default `iou` of 0.7
+    becomes 0.5, and the `conf` of 0.1 in `track` becomes 0.25. Tracks in progress start anew.
     """
     swap = _Swap(one_of("method", method, WITHOUT_ATTRIBUTES), options)
     if not hasattr(model, "task_map"):
@@ -52,6 +53,11 @@ class _Swap:
         self.method, self.options = method, options
 
     def __call__(self, runner: Any) -> None:
+        if self.method != "greedy":  # Ultralytics' defaults would leave decayed duplicates in
+            if runner.args.iou == 0.7:
+                runner.args.iou = 0.5
+            if runner.args.mode == "track" and runner.args.conf == 0.1:
+                runner.args.conf = 0.25
         # Set here, so that it does not hide another value that a tracker passes.
         runner.args.iou = self.options.get("iou_threshold", runner.args.iou)
         if hasattr(runner, "crowdnms_calls"):

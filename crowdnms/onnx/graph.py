@@ -92,6 +92,8 @@ def _check(
             return own
         if name in ("boxes", "nearby") and axis == len(shapes[name]) - 1:
             return 4
+        if name in ("density", "count", "classes") and axis >= row_axes:
+            return 1
         known = (n for shape in leading for n in shape[axis : axis + 1] if isinstance(n, int))
         return next(known, 2 if axis < row_axes else 1)
 

@@ -207,3 +207,72 @@ def test_it_needs_only_numpy_onnx_and_onnxruntime():
     words = f"{COMMAND} yolov8 --nms soft".split()
     subprocess.run([sys.executable, "-I", "-c", f"{code}sys.exit(c.main())", *words], check=True)
     assert Path("out.onnx").exists()
+
+
+@pytest.mark.parametrize("layout", ["yolov8", "yolov5"])
+def test_attributes_with_an_axis_of_one_beside_several_classes(layout):
+    boxes, scores, density, _ = crowd(1)
+    head = np.dstack([boxes, np.ones_like(density), scores])
+    feed = {"head": head, "density": density, "count": density.round()}
+    if layout == "yolov8":
+        feed = {
+            name: turned(each) for name, each in (feed | {"head": np.delete(head, 4, 2)}).items()
+        }
+    write_model({name: each.shape for name, each in feed.items()})
+    run(f"{COMMAND} {layout} --nms ma --density density --count count")
+    wanted = crowdnms.postprocess(
+        boxes, scores, method="ma", density=density, count=density.round(), box_format="cxcywh",
+        score_threshold=0.25,
+    )  # fmt: skip
+    assert_gives(feed, wanted)
+
+
+def write_constant_head(boxes, last="Identity"):
+    """A model of a 640 × 640 image, whose head always has these boxes and low scores."""
+    head = np.c_[boxes, np.full((len(boxes), 2), 0.01)][None].astype(np.float32)
+    nodes = [
+        helper.make_node(last, ["values"], ["made"]),
+        helper.make_node("Identity", ["made"], ["head"]),
+    ]
+    image, output = (
+        helper.make_tensor_value_info(name, 1, shape)
+        for name, shape in (("image", [1, 3, 640, 640]), ("head", head.shape))
+    )
+    graph = helper.make_graph(
+        nodes, "a", [image], [output], [numpy_helper.from_array(head, "values")]
+    )
+    onnx.save(
+        helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8),
+        "in.onnx",
+    )
+
+
+@pytest.mark.parametrize(
+    ("scale", "last", "options", "cause"),
+    [
+        ([640, 640, 90, 200], "Identity", "", None),
+        ([1, 1, 0.2, 0.4], "Identity", "", None),
+        ([1, 1, 3, 4], "Identity", "", "not yet decoded"),
+        ([80, 80, 9, 20], "Identity", "", "not yet decoded"),
+        ([0.01] * 4, "Identity", "", "only scores"),
+        ([1] * 4, "Sigmoid", "", "only scores"),
+        ([640, 640, 90, 200], "Identity", "--box-format xyxy", "another --box-format"),
+    ],
+)
+def test_the_boxes_must_be_in_pixels_or_shares(scale, last, options, cause):
+    write_constant_head(np.random.default_rng(0).random((ANCHORS, 4)) * scale, last)
+    printed = run(f"{COMMAND} yolov5 --nms soft {options}", status=int(bool(cause)))
+    assert (cause or "Wrote") in printed
+    assert Path("out.onnx").exists() == (cause is None)
+
+
+def test_a_stock_yolox_is_refused(real_data):
+    model = real_data / "models/bytetrack-nano.onnx"
+    assert "not yet decoded" in run(f"export {model} --out out.onnx --layout yolov5 --nms soft", 1)
+
+
+def test_external_data_is_an_input():
+    write_model({"head": [1, 7, 90]}, save_as_external_data=True, location="data", size_threshold=0)
+    assert "is an input" in run(
+        "export in.onnx --out data --layout yolov8 --nms soft --overwrite", 1
+    )

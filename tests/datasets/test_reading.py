@@ -128,7 +128,7 @@ def test_voc_goes_by_its_own_name_then_by_filename():
     [
         ("x.csv", "image,x,y\n", "x.csv", "CrowdHuman (.odgt), CityPersons (.mat or JSON), COCO"),
         ("x.json", [{"data": 1}], "x.json", "MOTChallenge (gt.txt or a folder of sequences), YOLO"),
-        ("x/a.png", (9, 9), "x", "or Pascal VOC (a folder of XML files)"),
+        ("x/a.png", (9, 9), "x", "no data.yaml (YOLO), gt.txt (MOTChallenge), XML files"),
         ("det.txt", "1,-1,5,5,9,9,0.7,-1,-1,-1", "det.txt", "line 1: the flag is 0.7"),
         ("gt.txt", "0,1,5,5,9,9,1,1,1", "gt.txt", "frames count from 1"),
         ("gt.txt", "1;1;5,5;5;9;9;1;1;1", "gt.txt", "with a point for decimals"),

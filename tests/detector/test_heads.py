@@ -1,5 +1,7 @@
 """The detector's targets on scenes worked by hand, and its geometry with oracle heads."""
 
+import types
+
 import pytest
 from numpy.testing import assert_allclose
 from PIL import Image
@@ -253,3 +255,32 @@ def test_a_high_density_quantile_makes_the_head_lean_high():
     )
     # An error of 0.25 costs 0.25 - beta / 2 = 0.2, times twice the quantile or its complement.
     assert (too_low, too_high) == pytest.approx((0.3, 0.1))
+
+
+def test_a_quality_score_aims_higher_for_a_box_that_fits_better():
+    """At a logit of 0 the loss's gradient is (0.5 - target) / rows."""
+    model = CrowdRCNN(PRESETS["tiny"].changed(quality_scores=True))
+    proposals = torch.tensor([[0.0, 0, 10, side] for side in (50, 70, 95)])
+    batch = types.SimpleNamespace(
+        is_foreground=torch.tensor([True, True, True, False]),
+        foreground=proposals,
+        people=torch.tensor([[0.0, 0, 10, 100]] * 3),
+    )
+    outputs = torch.zeros(4, 5, requires_grad=True)
+    model._box_losses(outputs, batch, torch.arange(3))["score"].backward()
+    assert_allclose(0.5 - 4 * outputs.grad[:, 0], [0.2, 0.6, 1, 0], atol=1e-5)
+
+
+def test_a_blend_has_the_labels_of_both_images(tmp_path):
+    picture = Image.new("RGB", SIZE)
+    picture.paste("white", PEOPLE[0].int().tolist())
+    picture.save(tmp_path / "a.png")
+    labels = Labels("a", [PEOPLE[0].tolist(), [70, 0, 80, 9]], ignore=[False, True])
+    samples = Samples(labels, [tmp_path / "a.png"], PRESETS["tiny"].changed(blend=1.0))
+    for number in range(8):
+        image, target, _ = samples[number]
+        assert (len(target.people), len(target.ignore)) == (2, 2)
+        covered = torch.zeros(image.shape[1:], dtype=torch.bool)
+        for x1, y1, x2, y2 in target.people.round().int().tolist():
+            covered[y1:y2, x1:x2] = True
+        assert torch.equal(covered, image[0] > image.min())

@@ -205,7 +205,7 @@ def test_odd_images_and_the_python_call(run):
     assert Image.open("drawn/turned.people.jpg").size == grey.size
     assert "grey: " in run("predict run odd/grey.png")
     assert "would be overwritten" in run("predict run odd --out odd/grey.png", 1)
-    assert run("predict run odd --draw odd") == run("predict run odd --draw odd")
+    assert run("predict run odd --draw odd") == run("predict run odd --draw odd --overwrite")
     Path("odd/broken.jpg").write_text("not a picture")
     assert "broken.jpg: cannot be read" in run("predict run odd --out rest.jsonl", 1)
     assert len(read_detections("rest.jsonl").ids) == 4
@@ -246,7 +246,7 @@ def test_our_own_files_say_which_image_they_mean(run, untrained, output, only):
     write(Path("few"), sizes)
     write(Path(), {"coco.json": {"images": images, "annotations": []}})
     for _ in range(2):  # the second run replaces the first one's file
-        run(f"predict {untrained} few {output} {only}")
+        run(f"predict {untrained} few {output} {only} --overwrite")
     found = read_detections(output.split()[1]).aligned(read_labels("coco.json"))
     large, small = (found.boxes[rows].max() for rows in found.rows_by_image())
     assert large > small + 32

@@ -208,14 +208,34 @@ def test_the_last_line_is_the_verdict(files):
 
 
 def test_a_lead_in_one_stretch_of_frames_is_noise(files):
-    found = {"boxes": PAIR, "scores": [2, -1], "density": [0.7, 0.7]}
+    found = {"boxes": [*PAIR, PAIR[0]], "scores": [2, -1, -2], "density": [0.7] * 3}
     command = files([PAIR] * 10 + [PAIR[:1]] * 90, [found] * 100)
     assert run(f"{command} --metric recall").endswith("among adaptive, greedy are noise.\n")
 
 
 def test_tuning_on_logits_and_a_tuning_that_does_not_carry_over(files):
-    found = {"boxes": PAIR, "scores": [2, -1], "density": [0, 0]}
+    found = {"boxes": [*PAIR, PAIR[0]], "scores": [2, -1, -2], "density": [0] * 3}
     printed = run(files([PAIR] * 5 + [PAIR[:1]] * 5, [found] * 10) + " --tune --metric count")
     assert "# greedy: tuning took count error 0.00 to 1.00, so keep the defaults" in printed
     calls = re.findall(r"^crowdnms\..*", printed, re.MULTILINE)
     assert [len(eval(call, {"crowdnms": crowdnms}, found).indices) for call in calls] == [1, 1]
+
+
+@pytest.mark.parametrize("threshold", [0.45, 0.7, 1])
+def test_boxes_that_have_been_through_nms_get_no_verdict(files, threshold):
+    found = []
+    for scene in SCENES:
+        boxes, scores = scene.candidates["boxes"], scene.candidates["scores"]
+        kept = crowdnms.nms(boxes, scores, threshold)
+        found.append({"boxes": boxes[kept], "scores": scores[kept]})
+    last = run(files([scene.people for scene in SCENES], found)).splitlines()[-1]
+    assert ("through NMS already" in last) == (threshold < 1)
+
+
+@pytest.mark.parametrize("ids", [[10, 9, 2, 1], ["d", "c", "b", "a"]])
+def test_coco_breaks_ties_by_image_id(ids):
+    """The hits come first, so precision is 1 up to a recall of a half: 51 of the 101 points."""
+    person, elsewhere = [0, 0, 9, 9], [20, 20, 29, 29]
+    labels = Labels(ids, [person] * 4, protocol="coco")
+    found = Detections(ids, [elsewhere, elsewhere, person, person], [0.5] * 4)
+    assert evaluate(labels, found)["map"] == pytest.approx(100 * 51 / 101)

@@ -238,3 +238,29 @@ def test_it_refuses_what_it_cannot_serve(make, ultralytics):
             swap_ultralytics_nms(ultralytics.YOLO(f"yolov8n-{task}.yaml"))
     with pytest.raises(TypeError, match="RTDETRPredictor has no NMS"):
         swap_ultralytics_nms(ultralytics.RTDETR(model))
+
+
+@pytest.mark.parametrize(
+    ("method", "options", "mode", "call", "wanted"),
+    [
+        ("soft", {}, "predict", {}, (0.5, 0.25)),
+        ("ma", {}, "track", {}, (0.5, 0.25)),
+        ("greedy", {}, "track", {}, (0.7, 0.1)),
+        ("soft", {}, "predict", {"iou": 0.6, "conf": 0.1}, (0.6, 0.1)),
+        ("soft", {"iou_threshold": 0.7, "score_threshold": 0.1}, "track", {}, (0.7, 0.1)),
+    ],
+)
+def test_the_advised_thresholds_are_the_defaults(
+    make, monkeypatch, method, options, mode, call, wanted
+):
+    model, seen = swap_ultralytics_nms(make("detect"), method, **options), []
+
+    def postprocess(*arguments, **named):
+        seen.append((named["iou_threshold"], named["score_threshold"]))
+        return crowdnms.postprocess(*arguments, **named)
+
+    monkeypatch.setattr("crowdnms.integrations._ultralytics.postprocess", postprocess)
+    tracker = {"tracker": "bytetrack.yaml"} if mode == "track" else {}
+    for _ in range(2):
+        getattr(model, mode)(FRAME, **call, **tracker, **QUIET)
+    assert_allclose(seen, [wanted] * 2, rtol=1e-6)

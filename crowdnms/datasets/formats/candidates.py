@@ -7,10 +7,16 @@ import numpy as np
 
 from ..._arrays import NUMPY, Array
 from ..._io.files import PathLike
+from ..._io.notices import listing, notify
 from ..._io.outputs import replacing
 from ..detections import ATTRIBUTES, Detections
 from ..names import id_text
 from ..tables import Size
+
+_CLASS_WORDS = {
+    "label", "labels", "cls", "class", "class_id", "class_ids", "category", "categories",
+    "category_id", "category_ids", "pred_classes",
+}  # fmt: skip
 
 
 def read_candidates(path: PathLike) -> Detections:
@@ -22,12 +28,19 @@ def read_candidates(path: PathLike) -> Detections:
             columns: dict[str, Array] = {
                 name: np.asarray(archive[name]) for name in known if name in archive
             }
+            several = [
+                n for n in archive.files if n in _CLASS_WORDS and np.unique(archive[n]).size > 1
+            ]
         except Exception as error:  # damaged archives raise a dozen unrelated types
             raise ValueError(
                 f"cannot be read as an .npz file of plain arrays, and may be cut off: {error}"
             ) from None
     if missing := [name for name in required if name not in columns]:
         raise ValueError(f"has no array named {missing[0]!r}, only {archive.files}")
+    if unread := [name for name in archive.files if name not in known]:
+        if several and "classes" not in columns:
+            raise ValueError(f"has an array {several[0]!r}; to have it read, name it 'classes'")
+        notify(f"arrays of {path} that are not read: {listing(unread)}")
     sides = [columns.pop(name) for name in ("width", "height") if name in columns]
     ids, files = columns["image_id"], columns.pop("file_name", None)
     return Detections(

@@ -4,17 +4,20 @@ import dataclasses
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from ..._arrays import Array
 from ..._geometry import to_xyxy
+from ..._io.files import read_text
 from ..._io.notices import listing, notify
-from ..categories import NO_CLASS, PEOPLE_ONLY, Categories
+from ..categories import NO_CLASS, PEOPLE_ONLY, Categories, plain
 from ..labels import Labels
 
 _COMMENT = re.compile(r"(^|\s)#.*")  # not a spreadsheet's #N/A
+_SUBSET_NAMES = {"training": "train", "valid": "val", "validation": "val", "testing": "test"}
+Subset = TypeVar("Subset")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,8 +26,33 @@ class Request:
 
     category: str | int | None
     all_classes: bool
-    split: str
+    split: str | None
+    usual_split: str  # of the formats that always have subsets
     images: Path | None
+
+    def subset(self, subsets: Mapping[str, Subset]) -> Subset:
+        wanted = self.split or self.usual_split
+        alike = [name for name in subsets if _spelling(name) == _spelling(wanted)]
+        fits = [wanted] if wanted in subsets else alike
+        if len(fits) != 1:
+            hint = f"give --split one of {listing(list(subsets))}" if subsets else "it has none"
+            raise ValueError(f"has no {wanted!r} subset; {hint}")
+        return subsets[fits[0]]
+
+
+def _spelling(subset: str) -> str:
+    return _SUBSET_NAMES.get(plain(subset), plain(subset))
+
+
+def read_lines(path: Path) -> list[str]:
+    """Those that are not blank."""
+    return [line.strip() for line in read_text(path).split("\n") if line.strip()]
+
+
+def whole_class(number: int, kind: float) -> int:
+    if not (kind.is_integer() and 0 <= kind < 2**31):
+        raise ValueError(f"line {number}: the class must be a whole number, got {kind:g}")
+    return int(kind)
 
 
 def number_rows(text: str) -> Iterator[tuple[int, list[float]]]:
@@ -85,3 +113,19 @@ def classed_labels(
         titles = listing([categories.title(n) for n in np.unique(others).tolist()])
         notify(f"labels left out for being of other classes ({titles}): {len(others):,}")
     return labels
+
+
+def check_sizes(labels: Labels, tolerated: float) -> None:
+    """Clipping to too small a size would put a label and a far box on the same sliver, as a hit.
+
+    `tolerated` is the share of the people who may lie wholly beyond their image.
+    """
+    sizes = np.reshape([labels.sizes.get(image, (np.inf, np.inf)) for image in labels.ids], (-1, 2))
+    is_beyond = (labels.boxes[:, :2] > sizes[labels.image]).any(axis=1) & ~labels.ignore
+    if is_beyond.sum() > tolerated * np.count_nonzero(~labels.ignore):
+        row = is_beyond.argmax()
+        width, height = sizes[labels.image[row]]
+        raise ValueError(
+            f"image {labels.ids[labels.image[row]]!r} has the size {width:g} × {height:g}, but "
+            f"a label at {labels.boxes[row].tolist()} lies wholly beyond it; correct the size"
+        )

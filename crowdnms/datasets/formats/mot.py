@@ -1,6 +1,8 @@
-"""MOTChallenge's labels: a `gt.txt` for each sequence, with a row for each object in a frame."""
+"""MOTChallenge's labels and results: a text file for each sequence, with a row for each box."""
 
 import configparser
+import contextlib
+import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,15 +11,25 @@ import numpy as np
 from ..._arrays import Array
 from ..._io.files import IMAGE_SUFFIXES, list_files, naming, read_text
 from ..._io.notices import notify
+from ..categories import NO_CLASS, plain
+from ..detections import Detections
 from ..labels import Labels
 from ..names import MOT_FRAMES
 from ..tables import Size
-from .common import corners, number_rows
+from .common import Request, choose_classes, classed_labels, corners, number_rows, read_lines
 
 _PEDESTRIAN = (1, -1)  # tools that know no classes write -1
-_OTHER_PEOPLE = (2, 7, 8, 12, 13)  # on a vehicle, static, distractor, reflection, crowd
+_OTHER_PEOPLE = {
+    2: "person on vehicle", 7: "static person", 8: "distractor", 12: "reflection", 13: "crowd",
+}  # fmt: skip
 _THINGS = (3, 4, 5, 6, 9, 10, 11)  # vehicles and occluders
 _MOST_FRAMES = 10**6
+# Only names that say that the columns are in the usual order.
+_HEADER = re.compile(
+    r"""\A\W* frame\w* \W+ \w*id \W+ \w*(left|x) \W+ \w*(top|y) \W+ \w*w(idth)? \W+ \w*h(eight)?
+    ([^\w\n]+ (conf|score|flag|mark) .* | [^\w\n]*) $""",
+    re.IGNORECASE | re.VERBOSE | re.MULTILINE,
+)
 
 
 class _Sequence(NamedTuple):
@@ -25,30 +37,65 @@ class _Sequence(NamedTuple):
     files: list[str]  # of frames 1..N, from the sequence's folder
     size: Size | None
     table: Array  # frame, id, x, y, w, h, flag, class, visibility
+    names: list[str]  # of classes 1..N, where they are not MOTChallenge's
 
 
-def _read_table(path: Path) -> Array:
-    rows: list[list[float]] = []
-    width = 0
-    for number, values in number_rows(read_text(path)):
-        width = width or len(values)
-        if len(values) != width or not 6 <= width <= 10:
-            expected = (
-                f"{width}, as on the first" if rows else "6 to 10 (frame, id, x, y, w, h, ...)"
-            )
-            raise ValueError(f"line {number}: has {len(values)} values, not {expected}")
-        given = values[:7] if width == 10 else values  # MOT15 ends in world coordinates
-        rows.append(given + [1, 1, np.nan][len(given) - 6 :])
-        frame, flag, kind = rows[-1][0], *rows[-1][6:8]
-        if not (frame.is_integer() and 1 <= frame <= _MOST_FRAMES):
-            raise ValueError(f"line {number}: frames count from 1, but this is frame {frame:g}")
-        if flag not in (0, 1):
+def has_rows(text: str) -> bool:
+    return bool(_HEADER.match(text) or re.match(r'\s*("?[-+.\de]+"?[,; \t]+){5}"?[-\d]', text))
+
+
+def _read_rows(path: Path, least: int) -> tuple[Array, Array]:
+    """Each row's line number, and its `least` to ten values."""
+    text = _HEADER.sub(lambda header: "\n" * header[0].count("\n"), read_text(path))
+    rows = dict(number_rows(text))
+    width = len(next(iter(rows.values()), range(least)))
+    for number, values in rows.items():
+        if not least <= width <= 10:
+            expected = f"{least} to 10 (frame, id, x, y, w, h, ...)"
+            raise ValueError(f"line {number}: has {width} values, not {expected}")
+        if len(values) != width:
             raise ValueError(
-                f"line {number}: the flag is {flag:g}, not 0 or 1. Are these detections?"
+                f"line {number}: has {len(values)} values, not {width}, as on the first"
             )
-        if kind not in _PEDESTRIAN + _OTHER_PEOPLE + _THINGS:
-            raise ValueError(f"line {number}: MOTChallenge has no class {kind:g}")
-    return np.reshape(rows, (-1, 9))
+        if not ((frame := values[0]).is_integer() and 1 <= frame <= _MOST_FRAMES):
+            raise ValueError(f"line {number}: frames count from 1, but this is frame {frame:g}")
+    return np.array(list(rows)), np.reshape(list(rows.values()), (-1, width))
+
+
+def _may_have_classes(table: Array) -> bool:
+    """In the eighth column. MOT15 has a place in the world from there on, or -1."""
+    rest = table[:, 7:]
+    return bool((rest == np.floor(rest)).all() and (rest[:, :1] >= 0).any())
+
+
+def _boxes(table: Array) -> Array:
+    return corners(table[:, 2:6] - [1, 1, 0, 0])  # pixels count from 1
+
+
+def _read_table(path: Path, names: list[str]) -> Array:
+    lines, given = _read_rows(path, least=6)
+    if given.shape[1] == 10:
+        eighth = given[:, 7]
+        if not names and _may_have_classes(given) and (eighth.max() > 1 or np.ptp(eighth) > 0):
+            raise ValueError(
+                "has ten columns, like MOT15, but the eighth looks like a class, as in VisDrone. "
+                "Name classes 1, 2, ... in a labels.txt beside it, one on each line"
+            )
+        given = given[:, : 8 if names else 7]
+    table = np.tile([0, 0, 0, 0, 0, 0, 1, 1, np.nan], (len(given), 1))
+    table[:, : given.shape[1]] = given
+    flags, kinds = table[:, 6], table[:, 7]
+    if (bad := ~np.isin(flags, (0, 1))).any():
+        raise ValueError(
+            f"line {lines[bad][0]}: the flag is {flags[bad][0]:g}, not 0 or 1. "
+            "Are these detections?"
+        )
+    known = range(1, len(names) + 1) if names else (*_PEDESTRIAN, *_OTHER_PEOPLE, *_THINGS)
+    is_region = (flags == 0) & (kinds == 0) if names else False  # VisDrone's ignored regions
+    if (bad := ~(np.isin(kinds, known) | is_region)).any():
+        owner = "labels.txt" if names else "MOTChallenge"
+        raise ValueError(f"line {lines[bad][0]}: {owner} has no class {kinds[bad][0]:g}")
+    return table
 
 
 def _read_info(path: Path) -> tuple[str, str, int | None, Size | None]:
@@ -73,7 +120,10 @@ def _read_info(path: Path) -> tuple[str, str, int | None, Size | None]:
 
 
 def _read_sequence(path: Path) -> _Sequence:
-    table, home = _read_table(path), path.absolute().parent
+    home = path.absolute().parent
+    names = read_lines(home / "labels.txt") if (home / "labels.txt").is_file() else []
+    names = [] if path.name == "labels.txt" else [plain(name) for name in names]
+    table = _read_table(path, names)
     folder = home.parent if home.name == "gt" else home
     frames, suffix, length, size = _read_info(folder / "seqinfo.ini")
     last = int(table[:, 0].max(initial=0))
@@ -85,20 +135,39 @@ def _read_sequence(path: Path) -> _Sequence:
     if (labelled := len(np.unique(table[:, 0]))) < 0.9 * last:
         notify(f"{path} labels {labelled:,} of {last:,} frames; the others count as empty")
     files = [f"{frames}/{present.get(n, f'{n:06d}{suffix}')}" for n in range(1, last + 1)]
-    return _Sequence(folder if home.name == "gt" or size else None, files, size, table)
+    return _Sequence(folder if home.name == "gt" or size else None, files, size, table, names)
 
 
-def read_labels(source: Path, paths: list[Path]) -> Labels:
+def _naming_within(source: Path, path: Path) -> contextlib.AbstractContextManager[None]:
+    return contextlib.nullcontext() if path == source else naming(path.relative_to(source))
+
+
+def _classify(sequence: _Sequence, numbers: dict[str, int]) -> tuple[Array, Array, Array]:
+    """The rows that matter, their classes, and which are ignore regions. Adds to `numbers`."""
+    table = sequence.table
+    if not sequence.names:
+        table = table[~np.isin(table[:, 7], _THINGS)]
+        is_other = ~np.isin(table[:, 7], _PEDESTRIAN)
+        return table, np.full(len(table), NO_CLASS), is_other | (table[:, 6] == 0)
+    own = [
+        NO_CLASS
+        if name.replace("_", " ") in _OTHER_PEOPLE.values()
+        else numbers.setdefault(name, len(numbers) + 1)
+        for name in sequence.names
+    ]
+    classes = np.array([NO_CLASS, *own])[table[:, 7].astype(int)]
+    return table, classes, (classes == NO_CLASS) | (table[:, 6] == 0)
+
+
+def read_labels(source: Path, paths: list[Path], request: Request) -> Labels:
     """Read the `gt.txt` files at `paths`, which are `source` or lie below it."""
-    image_ids, tables, ids = [], [], []
+    parts, ids = [], []
+    numbers: dict[str, int] = {}
     sizes: dict[str, Size] = {}
     file_names: dict[str, str] = {}
     for path in paths:
-        if path == source:
+        with _naming_within(source, path):
             sequence = _read_sequence(path)
-        else:
-            with naming(path.relative_to(source)):
-                sequence = _read_sequence(path)
         name = (sequence.folder or path.parent).resolve().name
         prefix = f"{name}/" if len(paths) > 1 else ""
         own = [prefix + Path(file).stem for file in sequence.files]
@@ -106,15 +175,30 @@ def read_labels(source: Path, paths: list[Path]) -> Labels:
         sizes |= dict.fromkeys(own, sequence.size) if sequence.size else {}
         if sequence.folder:
             file_names |= {i: f"{name}/{file}" for i, file in zip(own, sequence.files, strict=True)}
-        tables.append(sequence.table[~np.isin(sequence.table[:, 7], _THINGS)])
-        image_ids.append(np.array(own, object)[tables[-1][:, 0].astype(int) - 1])
-    table = np.concatenate(tables)
-    return Labels(
-        np.concatenate(image_ids),
-        corners(table[:, 2:6] - [1, 1, 0, 0]),
-        ignore=(table[:, 6] == 0) | ~np.isin(table[:, 7], _PEDESTRIAN),
-        visibility=np.where(table[:, 8] < 0, np.nan, table[:, 8]),
-        images=ids,
-        sizes=sizes,
-        file_names=file_names,
+        table, classes, ignore = _classify(sequence, numbers)
+        parts.append((np.array(own, object)[table[:, 0].astype(int) - 1], table, classes, ignore))
+    image_ids, table, classes, ignore = map(np.concatenate, zip(*parts, strict=True))
+    names = {number: name for name, number in numbers.items()}
+    usual = "pedestrian" if "pedestrian" in numbers and "person" not in numbers else "person"
+    categories, is_scored = choose_classes(names, classes, request, usual=usual)
+    visibility = np.where(table[:, 8] < 0, np.nan, table[:, 8])
+    columns = image_ids, _boxes(table), ignore, visibility
+    return classed_labels(
+        categories, classes, is_scored, *columns, images=ids, sizes=sizes, file_names=file_names
     )
+
+
+def read_results(source: Path, paths: list[Path]) -> Detections:
+    """Read `det.txt` or a tracker's files at `paths`, which are `source` or lie below it."""
+    image_ids, tables, classes = [], [], []
+    for path in paths:
+        with _naming_within(source, path):
+            _, table = _read_rows(path, least=7)
+        name = path.absolute().parent.parent.name if path.parent.name == "det" else path.stem
+        prefix = f"{name}/" if len(paths) > 1 else ""
+        image_ids += [f"{prefix}{frame:06.0f}" for frame in table[:, 0]]
+        tables.append(table[:, :7])
+        classes.append(table[:, 7] if _may_have_classes(table) else np.full(len(table), -1))
+    table, kinds = np.concatenate(tables), np.concatenate(classes)
+    kinds = np.where(kinds < 0, NO_CLASS, kinds.astype(int)) if (kinds >= 0).any() else None
+    return Detections(np.array(image_ids, object), _boxes(table), table[:, 6], classes=kinds)

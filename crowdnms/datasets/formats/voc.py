@@ -1,16 +1,17 @@
 """Pascal VOC's labels: an XML file for each image."""
 
+import re
 from pathlib import Path
 from xml.etree import ElementTree
 
 import numpy as np
 
-from ..._io.files import naming
+from ..._io.files import as_input, naming
 from ..categories import plain
 from ..labels import Labels
 from ..names import ids_of_files
 from ..tables import number_classes
-from .common import Request, choose_classes, classed_labels
+from .common import Request, check_sizes, choose_classes, classed_labels
 
 _FLAGS = {"": False, "0": False, "false": False, "unspecified": False, "1": True, "true": True}
 
@@ -29,8 +30,10 @@ def _number(element: ElementTree.Element, path: str) -> float:
 
 
 def _parse(path: Path) -> ElementTree.Element:
+    data = as_input(path).read_bytes().lstrip()
+    declared = re.match(rb"<\?xml[^>]*encoding=.([\w-]+)", data)  # the parser knows few encodings
     try:
-        root = ElementTree.fromstring(path.read_bytes().lstrip())
+        root = ElementTree.fromstring(data.decode(declared[1].decode()) if declared else data)
     except (ElementTree.ParseError, LookupError) as error:
         raise ValueError(f"cannot be read as XML: {error}") from None
     if root.tag.rpartition("}")[2] != "annotation":
@@ -78,4 +81,5 @@ def read_labels(source: Path, paths: list[Path], request: Request) -> Labels:
         file_names=file_names,
     )
     labels.ids_are_names = True  # <filename> goes stale when a pair of files is renamed
+    check_sizes(labels, tolerated=0)
     return labels

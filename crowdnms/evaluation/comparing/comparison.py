@@ -14,6 +14,8 @@ from ...datasets.detections import Detections
 from ...datasets.labels import Labels
 from ..metrics import Evaluation
 
+_FEWEST_TO_JUDGE = 20  # boxes; fewer may lack duplicates by chance
+
 
 @dataclasses.dataclass(frozen=True)
 class Setting:
@@ -106,6 +108,12 @@ def suppress_all(
     kept.capped_images = capped_images
     kept.scores = np.concatenate(kept_scores)
     return kept, seconds / max(len(candidates.ids), 1)
+
+
+def is_suppressed(candidates: Detections) -> bool:
+    """Raw boxes lie in tight piles, and an NMS at a usual threshold leaves none."""
+    kept, _ = suppress_all(candidates, Setting("greedy", {"iou_threshold": 0.8}))
+    return len(candidates) >= _FEWEST_TO_JUDGE and len(kept) > 0.99 * len(candidates)
 
 
 def notify_of_cap(results: Mapping[str, Detections]) -> None:
