@@ -57,7 +57,7 @@ def postprocess(
         if name not in _DEFAULTS[method]:
             raise TypeError(f"method {method!r} takes no {name}")
 
-    given = {**_DEFAULTS[method], **options}
+    given: dict[str, Any] = {**_DEFAULTS[method], **options}
     given.update(
         score_threshold=score_threshold, max_detections=max_detections, box_format=box_format
     )

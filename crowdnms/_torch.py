@@ -78,7 +78,7 @@ def _copy_together(tensors: Sequence[Tensor], device: torch.device) -> list[Tens
     parts = [part.as_strided(part.shape, (1,)).view(torch.uint8) for part in parts]
     moved = torch.cat(parts).to(device)
     # Copies again, since results that shared their memory could not be saved or compiled.
-    pieces = torch.split_with_sizes_copy(moved, [len(part) for part in parts])
+    pieces = torch.ops.aten.split_with_sizes_copy(moved, [len(part) for part in parts])
     return [new.view(old.dtype).view(old.shape) for new, old in zip(pieces, tensors, strict=True)]
 
 

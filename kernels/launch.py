@@ -132,6 +132,7 @@ def _suppress_part(job: Job, max_neighbours: int, outputs: Outputs) -> Tensor:
     limit = min(width, size)
     sweeps, budget = tuning.sweeps_for(rule, images, job.likely, limit)
     chunk = tuning.chunk // 2 if is_double else tuning.chunk  # or it would run out of registers
+    arguments: tuple[Any, ...]
     for number in range(sweeps):
         arguments = (
             memory, size, max_neighbours, number % 2, budget if number == sweeps - 1 else -1, limit,

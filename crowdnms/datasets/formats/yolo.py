@@ -4,6 +4,7 @@ import collections
 import functools
 import math
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -106,7 +107,7 @@ def _split_images(path: Path, data: DataFile, request: Request) -> list[Path]:
     return list(dict.fromkeys(images))
 
 
-def _label_files(folders: dict[Path, tuple[Path, ...]]) -> dict[Path, Path]:
+def _label_files(folders: Mapping[Path, tuple[Path, ...]]) -> dict[Path, Path]:
     """Each image's text file, from the first of its folders that has one. It may not exist."""
 
     @functools.cache
