@@ -176,3 +176,13 @@ def test_an_image_that_was_read_is_never_replaced():
     write_samples(HERE)
     command = "compare yolo/data.yaml results.json --plot yolo/images/val/002.png --overwrite"
     assert "is an input" in run(command, 1)
+
+
+def test_every_way_to_mark_an_ignore_region():
+    marks = [{}, {"ignore": 1}, {"iscrowd": 1}, {"category_id": 2}]
+    rows = [{"image_id": 1, "bbox": REGION, "category_id": 1, "vis_ratio": 1} | m for m in marks]
+    classes = [{"id": 1, "name": "pedestrian"}, {"id": 2, "name": "rider"}]
+    write(HERE, {"city.json": {"images": [{"id": 1}], "categories": classes, "annotations": rows}})
+    write(HERE, {"a.xml": voc([("person", REGION, flag) for flag in ("false", 1, "True", "true")])})
+    for name in ("city.json", "a.xml"):
+        assert read_labels(name).ignore.tolist() == [False, True, True, True]

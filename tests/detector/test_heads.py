@@ -2,6 +2,7 @@
 
 import types
 
+import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from PIL import Image
@@ -15,7 +16,7 @@ pytest.importorskip("timm")
 from torch.utils.flop_counter import FlopCounterMode  # noqa: E402
 
 from crowdnms.detector import PRESETS, AttributeHead, Detector, NearbyHead  # noqa: E402
-from crowdnms.detector.data import Samples  # noqa: E402
+from crowdnms.detector.data import Samples, _crop  # noqa: E402
 from crowdnms.detector.deltas import encode  # noqa: E402
 from crowdnms.detector.model import CrowdRCNN  # noqa: E402
 from crowdnms.detector.sampling import BACKGROUND, UNUSED, Target, assign, sample  # noqa: E402
@@ -284,3 +285,20 @@ def test_a_blend_has_the_labels_of_both_images(tmp_path):
         for x1, y1, x2, y2 in target.people.round().int().tolist():
             covered[y1:y2, x1:x2] = True
         assert torch.equal(covered, image[0] > image.min())
+
+
+def test_the_box_loss_is_least_for_deltas_that_give_the_person():
+    people, proposals = PEOPLE[:1], PEOPLE[1:2] + torch.tensor([0, 3, 5, 9])
+    batch = types.SimpleNamespace(is_foreground=torch.ones(1), foreground=proposals, people=people)
+    outputs = torch.cat([torch.zeros(1, 1), encode(people, proposals)], 1)
+    assert CrowdRCNN(PRESETS["tiny"])._box_losses(outputs, batch, torch.arange(1))["box"] == 0
+
+
+def test_a_crop_moves_the_labels_and_ignores_whoever_it_cuts():
+    people, region = np.array([[60.0, 0, 80, 50], [5, 0, 55, 50]]), np.array([[90.0, 0, 99, 9]])
+    at_the_right = types.SimpleNamespace(uniform=lambda low, high: high, random=lambda: 1)
+    _, kept, ignore = _crop(Image.new("RGB", (100, 50)), people, region, (50, 50), at_the_right)
+    assert (kept.tolist(), ignore.tolist()) == (
+        [[10, 0, 30, 50]],
+        [[40, 0, 49, 9], [-45, 0, 5, 50]],
+    )
