@@ -76,7 +76,8 @@ def train(arguments: argparse.Namespace) -> None:
     changes = dict(arguments.set) | {k: v for k, v in named.items() if v is not None}
     read = functools.partial(read_labels, category=arguments.category, images=arguments.images)
     labels = read(arguments.labels, split=arguments.split, for_training=True)
-    validation = arguments.val and read(arguments.val)
+    is_one_set = arguments.split and arguments.val and arguments.val.samefile(arguments.labels)
+    validation = arguments.val and read(arguments.val, split="val" if is_one_set else None)
     detector.train(
         labels,
         arguments.images,

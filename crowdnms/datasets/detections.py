@@ -93,6 +93,10 @@ class Detections(ScoredTable):
         """
         return align(self, labels, match_by, class_map)
 
+    def check_pixels(self) -> None:
+        if self.are_shares:
+            raise ValueError("YOLO results have no pixels yet; take `.aligned(labels)` first")
+
     def class_titles(self) -> list[int | str | None]:
         """Each row's class: its name if it has one, else its number."""
         numbers = [NO_CLASS] * len(self) if self.classes is None else self.classes.tolist()

@@ -73,6 +73,7 @@ def _labels(path: Path, request: Request) -> Labels:
         from .formats import yolo
 
         return yolo.read_data_file(path, request)
+    path.stat()  # names what is missing
     is_widerperson = any(map(widerperson.is_label_file, path.glob("Annotations/*")))
     if request.split or (is_widerperson and any(path.glob("*.txt"))):
         subset = request.subset(_subsets(path))
@@ -87,8 +88,9 @@ def _subsets(folder: Path) -> dict[str, Path]:
     """The lists of a set that has `Annotations`, or else the folders, by name."""
     if (folder / "Annotations").is_dir():
         lists = [*folder.glob("*"), *folder.glob("ImageSets/*"), *folder.glob("ImageSets/Main/*")]
-        return {path.stem: path for path in with_suffix(sorted(lists), ".txt")}
-    home = folder / "labels" if (folder / "labels").is_dir() else folder
+        if lists := with_suffix(sorted(lists), ".txt"):
+            return {path.stem: path for path in lists}
+    home = next(filter(Path.is_dir, (folder / "Annotations", folder / "labels")), folder)
     folders = [path for path in sorted(home.glob("*")) if path.is_dir()]
     return {re.sub(r"^obj_(.+)_data$", r"\1", path.name): path for path in folders}  # Darknet's
 
@@ -100,15 +102,16 @@ def _folder_labels(folder: Path, files: list[Path], request: Request) -> Labels:
         return voc.read_labels(folder, annotations, request)
     if annotations := list(filter(widerperson.is_label_file, files)):
         return widerperson.read_labels(folder, annotations)
-    if any(_has_yolo_row(path) for path in with_suffix(files, ".txt")):
+    if any(map(_may_be_yolo, with_suffix(files, ".txt"))):
         from .formats import yolo
 
         return yolo.read_folder(folder, request)
-    raise ValueError(_SOUGHT)
+    others = [path for path in files if path.suffix.lower() in (".json", ".odgt", ".mat")]
+    raise ValueError(_SOUGHT + (f". If {others[0]} holds the labels, name it" if others else ""))
 
 
-def _has_yolo_row(path: Path) -> bool:
-    """Or lies where it should have one, so that YOLO's reader can say what is wrong."""
+def _may_be_yolo(path: Path) -> bool:
+    """By a row, or by its folder, so that YOLO's reader can say what is wrong with the rows."""
     row = rb"(?m)^\W*\d+(\.0*)?([ \t]+[-+.,\de]+){4}"
     return "labels" in path.absolute().parts[-3:] or bool(re.search(row, path.read_bytes()))
 
@@ -147,6 +150,8 @@ def _file_labels(path: Path, request: Request) -> Labels:
         raise ValueError(_SWAPPED.format("detections", "labels"))
     if path.name.lower() == "gt.txt" or mot.has_rows(text):
         return mot.read_labels(path, [path], request)
+    if widerperson.is_label_file(path):
+        return widerperson.read_labels(path.parent, [path])
     for home in path.absolute().parents[:3] if suffix == ".txt" else ():
         if (home / "Annotations").is_dir():
             return _listed_labels(path, home / "Annotations", request)
@@ -189,7 +194,8 @@ def _folder_detections(folder: Path) -> Detections:
     if not texts:
         raise ValueError(_UNKNOWN.format("Detections", RESULT_FORMATS))
     first = next(filter(None, (path.read_bytes().strip() for path in texts)), b"")
-    if first.partition(b"\n")[0].count(b",") >= 6:  # YOLO sets its six values apart by spaces
+    row = first.partition(b"\n")[0]
+    if b"," in row or len(row.split()) in (9, 10):  # YOLO has six values, with spaces between
         return mot.read_results(folder, texts)
     from .formats import yolo
 

@@ -57,7 +57,8 @@ def _without_ties(found: Detections) -> Array:
     """Scores in the same order. As in pycocotools, ties go by the image's id, then by row."""
     are_numbers = all(image.removeprefix("-").isdecimal() for image in found.ids)
     ids = np.array([int(image) for image in found.ids] if are_numbers else found.ids, object)
-    rows = np.argsort(np.argsort(np.argsort(ids))[found.image], kind="stable")
+    image_rank = np.argsort(np.argsort(ids))
+    rows = np.argsort(image_rank[found.image], kind="stable")
     scores = np.empty(len(found))
     scores[rows[best_first(found.scores[rows])]] = -np.arange(len(found))
     return scores

@@ -27,10 +27,11 @@ def _cause(values: Array, box_format: str, side: int) -> str | None:
         hint = _ONLY_SCORES if is_flat else "Is it in another --box-format, or not yet decoded?"
         return f"as {box_format}, most have no area. {hint}"
     # A detector has boxes all over its input, whatever that shows.
-    farthest = ((boxes[:, :2] + boxes[:, 2:]) / 2).max(axis=0).min()
+    farthest = np.percentile((boxes[:, :2] + boxes[:, 2:]) / 2, 95, axis=0).min()
     low, high = np.percentile(values, [5, 95], axis=0)
-    if low.min() >= -0.25 and high.max() <= 1.5:
-        return None if farthest >= 1 / 4 else f"all lie within {farthest:.2g} of 0. {_ONLY_SCORES}"
+    fills_the_image = np.median(boxes[:, 2:] - boxes[:, :2]) > 0.8  # as the logs of sizes would
+    if low.min() >= -0.25 and high.max() <= 1.5 and not fills_the_image:
+        return None if farthest >= 1 / 4 else f"most lie within {farthest:.2g} of 0. {_ONLY_SCORES}"
     if farthest >= side / 4:
         return None
     return (

@@ -253,6 +253,13 @@ def write_constant_head(boxes, last="Identity"):
         ([640, 640, 90, 200], "Identity", "", None),
         ([1, 1, 0.2, 0.4], "Identity", "", None),
         ([1, 1, 3, 4], "Identity", "", "not yet decoded"),
+        (
+            [1, 1, 1.3, 1.3] / np.random.default_rng(0).random((ANCHORS, 4)) ** [0, 0, 1, 1],
+            "Identity",
+            "",
+            "not yet",
+        ),
+        (np.where(np.arange(ANCHORS) < 3, 1, 0.01)[:, None], "Identity", "", "only scores"),
         ([80, 80, 9, 20], "Identity", "", "not yet decoded"),
         ([0.01] * 4, "Identity", "", "only scores"),
         ([1] * 4, "Sigmoid", "", "only scores"),

@@ -7,7 +7,7 @@ import pytest
 from commands import run, run_with_notes
 from samples import PEOPLE, REGION, voc, write, write_samples, yolo
 
-from crowdnms.evaluation import read_detections, read_labels
+from crowdnms.evaluation import read_detections, read_labels, write_candidates, write_results
 
 HERE = Path()
 PICTURE = (300, 250)
@@ -99,8 +99,15 @@ def test_labels_txt_names_mot_classes():
     assert cars.boxes[~cars.ignore, 0].tolist() == [20]
 
 
-def test_a_header_with_other_columns_is_refused():
-    write(HERE, {"gt.txt": f"frame,id,x1,y1,x2,y2,conf,class,vis\n{MOT_ROW}"})
+@pytest.mark.parametrize("row", ["1,1,1,1,9,9", "1,1,1,1,9,9,1,-1,-1,-1"])
+def test_labels_txt_is_passed_over_for_rows_without_a_class(row):
+    write(HERE, {"gt.txt": row, "labels.txt": "car\nperson\n"})
+    assert read_labels("gt.txt").ignore.tolist() == [False]
+
+
+@pytest.mark.parametrize("names", ["x1,y1,x2,y2,conf,class", "cx,cy,w,h", "x,y,w,h,conf,vx,vy"])
+def test_a_header_with_other_columns_is_refused(names):
+    write(HERE, {"gt.txt": f"frame,id,{names}\n{MOT_ROW}"})
     assert "line 1: expected only numbers" in run("evaluate gt.txt a.json", 1)
 
 
@@ -140,6 +147,11 @@ def test_yolo_results_take_their_size_from_the_labels_or_the_images():
     assert run("evaluate coco.json found --json")["recall"] == 50
     assert "give --images" in run("evaluate labels.odgt found", 1)
     assert run("evaluate labels.odgt found --images yolo/images --json")["recall"] == 50
+    for writer in (write_results, write_candidates):
+        with pytest.raises(ValueError, match="no pixels yet"):
+            writer("a.npz", read_detections("found"))
+    write(HERE, {"tracks/001.txt": "0 0.5 0.5 0.1 0.1 7"})
+    assert "7 is no score" in run("evaluate coco.json tracks", 1)
     assert "Labels come first" in run("evaluate coco.json yolo/labels/val", 1)
 
 
@@ -147,14 +159,18 @@ def test_poses_without_visibilities_are_not_taken_for_outlines():
     rows = ROW.replace("\n", " 0.1 0.2" * 5 + "\n") * 2
     write(HERE, {"images/a.png": PICTURE, "labels/a.txt": rows})
     assert "kpt_shape" in run("evaluate labels a.json", 1)
+    write(HERE, {"data.yaml": "val: images"})
+    assert "kpt_shape" in run("evaluate data.yaml a.json", 1)
+    write(HERE, {"data.yaml": "val: images\ntask: segment"})
+    assert read_labels("data.yaml").boxes[0, 0] == pytest.approx(30)
     write(HERE, {"data.yaml": "val: images\nkpt_shape: [5, 2]"})
     assert read_labels("labels").boxes.round(6).tolist() == [[10, 10, 50, 210]] * 2
 
 
 def test_a_wrong_size_is_refused_in_any_format():
-    image = {"id": 1, "width": 150, "height": 250}
+    image = {"id": 1, "width": 200, "height": 250}
     write(HERE, {"a.json": {"images": [image], "annotations": [{"image_id": 1, "bbox": REGION}]}})
-    assert "has the size 150 × 250" in run("evaluate a.json b.json", 1)
+    assert "has the size 200 × 250" in run("evaluate a.json b.json", 1)
 
 
 def test_a_folder_of_other_text_is_not_taken_for_yolo():

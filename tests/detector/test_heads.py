@@ -296,7 +296,7 @@ def test_the_box_loss_is_least_for_deltas_that_give_the_person():
 
 def test_a_crop_moves_the_labels_and_ignores_whoever_it_cuts():
     people, region = np.array([[60.0, 0, 80, 50], [5, 0, 55, 50]]), np.array([[90.0, 0, 99, 9]])
-    at_the_right = types.SimpleNamespace(uniform=lambda low, high: high, random=lambda: 1)
+    at_the_right = types.SimpleNamespace(uniform=lambda low, high: 1.0 * high, random=lambda: 1)
     _, kept, ignore = _crop(Image.new("RGB", (100, 50)), people, region, (50, 50), at_the_right)
     assert (kept.tolist(), ignore.tolist()) == (
         [[10, 0, 30, 50]],

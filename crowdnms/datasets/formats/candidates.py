@@ -28,9 +28,6 @@ def read_candidates(path: PathLike) -> Detections:
             columns: dict[str, Array] = {
                 name: np.asarray(archive[name]) for name in known if name in archive
             }
-            several = [
-                n for n in archive.files if n in _CLASS_WORDS and np.unique(archive[n]).size > 1
-            ]
         except Exception as error:  # damaged archives raise a dozen unrelated types
             raise ValueError(
                 f"cannot be read as an .npz file of plain arrays, and may be cut off: {error}"
@@ -38,8 +35,8 @@ def read_candidates(path: PathLike) -> Detections:
     if missing := [name for name in required if name not in columns]:
         raise ValueError(f"has no array named {missing[0]!r}, only {archive.files}")
     if unread := [name for name in archive.files if name not in known]:
-        if several and "classes" not in columns:
-            raise ValueError(f"has an array {several[0]!r}; to have it read, name it 'classes'")
+        if "classes" not in columns and (names := _CLASS_WORDS.intersection(unread)):
+            raise ValueError(f"has an array {min(names)!r}; to have it read, name it 'classes'")
         notify(f"arrays of {path} that are not read: {listing(unread)}")
     sides = [columns.pop(name) for name in ("width", "height") if name in columns]
     ids, files = columns["image_id"], columns.pop("file_name", None)
@@ -81,6 +78,7 @@ def _sizes_by_id(image_id: Array, sides: list[Array]) -> dict[str, Size]:
 
 def write_candidates(path: PathLike, detections: Detections) -> None:
     """Write every column to an .npz file, with image sizes if all are known."""
+    detections.check_pixels()
     ids, image = detections.ids, detections.image
     names = ("boxes", "scores", "classes", *ATTRIBUTES)
     columns = {name: getattr(detections, name) for name in names}

@@ -121,7 +121,7 @@ def check_sizes(labels: Labels, tolerated: float) -> None:
     `tolerated` is the share of the people who may lie wholly beyond their image.
     """
     sizes = np.reshape([labels.sizes.get(image, (np.inf, np.inf)) for image in labels.ids], (-1, 2))
-    is_beyond = (labels.boxes[:, :2] > sizes[labels.image]).any(axis=1) & ~labels.ignore
+    is_beyond = (labels.boxes[:, :2] >= sizes[labels.image]).any(axis=1) & ~labels.ignore
     if is_beyond.sum() > tolerated * np.count_nonzero(~labels.ignore):
         row = is_beyond.argmax()
         width, height = sizes[labels.image[row]]

@@ -26,8 +26,9 @@ _THINGS = (3, 4, 5, 6, 9, 10, 11)  # vehicles and occluders
 _MOST_FRAMES = 10**6
 # Only names that say that the columns are in the usual order.
 _HEADER = re.compile(
-    r"""\A\W* frame\w* \W+ \w*id \W+ \w*(left|x) \W+ \w*(top|y) \W+ \w*w(idth)? \W+ \w*h(eight)?
-    ([^\w\n]+ (conf|score|flag|mark) .* | [^\w\n]*) $""",
+    r"""\A\W* frame\w* \W+ \w*id \W+ (bb(ox)?_?)? (left|x|x1|xmin) \W+ (bb(ox)?_?)? (top|y|y1|ymin)
+    \W+ (bb(ox)?_?)? w(idth)? \W+ (bb(ox)?_?)? h(eight)?
+    ([^\w\n]+ (conf|score|flag|mark)\w* ([^\w\n]+ (class\w*|cls|label|x)\b .*)? )? [^\w\n]* $""",
     re.IGNORECASE | re.VERBOSE | re.MULTILINE,
 )
 
@@ -72,11 +73,15 @@ def _boxes(table: Array) -> Array:
     return corners(table[:, 2:6] - [1, 1, 0, 0])  # pixels count from 1
 
 
-def _read_table(path: Path, names: list[str]) -> Array:
+def _read_table(path: Path) -> tuple[Array, list[str]]:
+    """Nine columns, and the names of classes 1..N if they are not MOTChallenge's."""
     lines, given = _read_rows(path, least=6)
+    listed = path.with_name("labels.txt")
+    has_names = _may_have_classes(given[:, :8]) and listed.is_file() and listed != path
+    names = [plain(name) for name in read_lines(listed)] if has_names else []
     if given.shape[1] == 10:
-        eighth = given[:, 7]
-        if not names and _may_have_classes(given) and (eighth.max() > 1 or np.ptp(eighth) > 0):
+        is_constant = np.ptp(given[:, 7]) == 0 and given[0, 7] <= 1  # a filler
+        if _may_have_classes(given) and not is_constant and not names:
             raise ValueError(
                 "has ten columns, like MOT15, but the eighth looks like a class, as in VisDrone. "
                 "Name classes 1, 2, ... in a labels.txt beside it, one on each line"
@@ -86,16 +91,15 @@ def _read_table(path: Path, names: list[str]) -> Array:
     table[:, : given.shape[1]] = given
     flags, kinds = table[:, 6], table[:, 7]
     if (bad := ~np.isin(flags, (0, 1))).any():
-        raise ValueError(
-            f"line {lines[bad][0]}: the flag is {flags[bad][0]:g}, not 0 or 1. "
-            "Are these detections?"
-        )
-    known = range(1, len(names) + 1) if names else (*_PEDESTRIAN, *_OTHER_PEOPLE, *_THINGS)
-    is_region = (flags == 0) & (kinds == 0) if names else False  # VisDrone's ignored regions
-    if (bad := ~(np.isin(kinds, known) | is_region)).any():
+        found = f"line {lines[bad][0]}: the flag is {flags[bad][0]:g}"
+        raise ValueError(f"{found}, not 0 or 1. Are these detections?")
+    is_known = np.isin(kinds, (*_PEDESTRIAN, *_OTHER_PEOPLE, *_THINGS))
+    if names:  # VisDrone's ignore regions have flag and class 0
+        is_known = np.isin(kinds, range(1, len(names) + 1)) | ((flags == 0) & (kinds == 0))
+    if (bad := ~is_known).any():
         owner = "labels.txt" if names else "MOTChallenge"
         raise ValueError(f"line {lines[bad][0]}: {owner} has no class {kinds[bad][0]:g}")
-    return table
+    return table, names
 
 
 def _read_info(path: Path) -> tuple[str, str, int | None, Size | None]:
@@ -120,10 +124,7 @@ def _read_info(path: Path) -> tuple[str, str, int | None, Size | None]:
 
 
 def _read_sequence(path: Path) -> _Sequence:
-    home = path.absolute().parent
-    names = read_lines(home / "labels.txt") if (home / "labels.txt").is_file() else []
-    names = [] if path.name == "labels.txt" else [plain(name) for name in names]
-    table = _read_table(path, names)
+    (table, names), home = _read_table(path), path.absolute().parent
     folder = home.parent if home.name == "gt" else home
     frames, suffix, length, size = _read_info(folder / "seqinfo.ini")
     last = int(table[:, 0].max(initial=0))

@@ -20,6 +20,7 @@ def write_results(path: PathLike, detections: Detections, category: int | None =
 
     `category` is the COCO category of detections that have no classes.
     """
+    detections.check_pixels()
     boxes = to_xywh(detections.boxes.astype(float)).round(4).tolist()
     scores, classes = detections.scores.tolist(), detections.class_titles()
     is_coco, records = Path(path).suffix.lower() == ".json", []

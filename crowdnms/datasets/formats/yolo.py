@@ -37,7 +37,9 @@ from .common import (
 )
 
 _NAME_LISTS = ("classes.txt", "obj.names")
-_OTHER_KEYS = ("path", "names", "nc", "channels", "kpt_shape", "flip_idx", "download")
+_OTHER_KEYS = ("path", "names", "nc", "channels", "kpt_shape", "flip_idx", "download", "task")
+_NO_SCORES = "Labels come first, and Ultralytics writes scores only with save_conf=True"
+_ROTATED_BOX = 9  # values in its row: a class and four corners
 _LARGEST_SHARE = 4  # a full-body box can be larger than the image, but values in pixels are larger
 
 
@@ -45,7 +47,8 @@ class DataFile(msgspec.Struct):
     path: str | None = None
     names: list[str] | dict[int, str] = []
     kpt_shape: list[int] = []
-    subsets: dict[str, str | list[str]] | None = None  # None where there is no data file
+    task: str = ""
+    subsets: dict[str, str | list[str]] = {}
 
     def class_names(self) -> dict[int, str]:
         return dict(enumerate(self.names)) if isinstance(self.names, list) else self.names
@@ -92,7 +95,7 @@ def _locate(entry: str, roots: list[Path]) -> Path:
 
 
 def _split_images(path: Path, data: DataFile, request: Request) -> list[Path]:
-    entries = request.subset(data.subsets or {})
+    entries = request.subset(data.subsets)
     root = Path((data.path or "").replace("\\", "/"))
     # A set that was moved keeps its old `path`, so the file's own folder comes last.
     roots = [path.parent / root, *([root] if root.parts else []), path.parent]
@@ -180,11 +183,12 @@ def _read_set(label_files: dict[Path, Path], data: DataFile, request: Request) -
             table = np.reshape([_read_label(*row, data) for row in rows], (-1, 5))
         lengths.update(len(values) for _, values in rows if len(values) > 5)
         tables.append(table * [1, *sizes[image], *sizes[image]])
-    # Outlines differ in length, but for the four corners of rotated boxes.
-    if data.subsets is None and len(lengths) == 1 and lengths.total() > 1 and 9 not in lengths:
+    # Poses all have one length, which outlines seldom do.
+    are_alike = len(lengths) == 1 and lengths.total() > 1 and _ROTATED_BOX not in lengths
+    if are_alike and not data.kpt_shape and data.task != "segment":
         raise ValueError(
-            f"rows of {min(lengths)} values may be poses or outlines. Put a data.yaml beside the "
-            "labels, with kpt_shape if they are poses"
+            f"rows of {min(lengths)} values may be poses or outlines. In a data.yaml beside the "
+            "labels, give kpt_shape for poses, or 'task: segment' for outlines"
         )
     table = np.concatenate(tables)
     classes = table[:, 0].astype(np.int64)
@@ -264,10 +268,13 @@ def read_results(folder: Path, paths: list[Path]) -> Detections:
         with naming(path.relative_to(folder)):
             for number, values in number_rows(read_text(path)):
                 if len(values) != 6:
+                    hint = _NO_SCORES if len(values) == 5 else "Only plain boxes are read"
                     raise ValueError(
                         f"line {number}: has {len(values)} values, not class, cx, cy, w, h and "
-                        "score. Labels come first, and Ultralytics needs save_conf=True"
+                        f"score. {hint}"
                     )
+                if not 0 <= values[5] <= 1:
+                    raise ValueError(f"line {number}: {values[5]:g} is no score. {_NO_SCORES}")
                 whole_class(number, values[0])
                 _check_shares(number, values[1:5])
                 rows.append(values)
