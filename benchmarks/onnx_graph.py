@@ -20,9 +20,8 @@ from harness import (
 )
 
 import crowdnms
-from crowdnms._methods import FUNCTIONS
+from crowdnms._methods import DEFAULTS, FUNCTIONS
 from crowdnms._options import METHODS, Labelling, check_options
-from crowdnms._postprocess import _DEFAULTS
 from crowdnms.cli.common import format_table
 from crowdnms.onnx.builder import Graph, Value, declare
 from crowdnms.onnx.graph import add_nms
@@ -55,7 +54,7 @@ def time_method(method: str, frames: Sequence[Frame], **given: Any) -> list[floa
     names = ("boxes", "scores", *METHODS[method].attributes)
     source = {"density": "overlap"} if method == "noh" else {}
     feeds = [{n: frame[source.get(n, n)].astype(np.float32) for n in names} for frame in frames]
-    options = check_options(method, **_DEFAULTS[method] | given)
+    options = check_options(method, **DEFAULTS[method] | given)
     shapes = {name: ("N", *array.shape[1:]) for name, array in feeds[0].items()}
     session = load(lambda *inputs: add_nms(*inputs, options), feeds[0], shapes)
     return compare(session, lambda feed: FUNCTIONS[method](**feed, **given), feeds)

@@ -1,6 +1,7 @@
 // The engine's entry points: suppression, and the neighbour search behind crowd_attributes.
 #include "candidates.hpp"
 #include "parts.hpp"
+#include "shapes.hpp"
 
 namespace crowdnms::CROWDNMS_ISA {
 namespace {
@@ -65,6 +66,25 @@ int64_t suppress(const Image<T>& image, const Rule& rule, const Kept<T>& kept, c
 }
 
 template <class T>
+int64_t suppress_shapes(const Shapes<T>& shapes, const Image<T>& given, const Rule& given_rule,
+                        const Kept<T>& kept, const Poll& poll) {
+  if (!given.size) return 0;
+  Arena arena;
+  Rule rule = given_rule;
+  rule.shrink = 0;  // a shape may fill any part of its box
+  auto run = [&](auto kind) {
+    MeasureOf<T, decltype(kind)> measure(kind, poll);
+    Image<T> image = given;
+    image.boxes = measure.read_boxes(given, rule, arena);
+    image.measure = &measure, image.threads = 1;
+    return suppress(image, rule, kept, poll);
+  };
+  if (shapes.masks) return run(Masks<T>(shapes, rule, given.size, arena));
+  if (shapes.areas) return run(Poses<T>(shapes, rule, given.size, arena));
+  return run(GivenOverlaps<T>(shapes, given.scores));
+}
+
+template <class T>
 void describe_slot(Tree<T>& tree, uint32_t slot, uint32_t row, T gate, const Neighbours<T>& out) {
   using V = Vec<T>;
   const Boxes<T> box = tree.box(slot);
@@ -107,7 +127,8 @@ int64_t describe(const Image<T>& image, const Rule& given, const Neighbours<T>& 
 
 }  // namespace
 
-const Engines engines{
-    {suppress<float>, describe<float>}, {suppress<double>, describe<double>}, find_candidates};
+const Engines engines{{suppress<float>, describe<float>, suppress_shapes<float>},
+                      {suppress<double>, describe<double>, suppress_shapes<double>},
+                      find_candidates};
 
 }  // namespace crowdnms::CROWDNMS_ISA

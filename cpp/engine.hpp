@@ -1,6 +1,7 @@
 // What a caller hands to the engine. engine.cpp is compiled once for each instruction set.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <functional>
 #include <vector>
@@ -32,6 +33,12 @@ struct Rule {
 #undef CROWDNMS_DECLARE
 };
 
+// Gives u for shapes other than boxes: from a kept row to rows[i], for each bit i of `lanes`.
+template <class T>
+struct Measure {
+  virtual void overlaps(uint32_t kept, const uint32_t* rows, uint32_t lanes, T* u) = 0;
+};
+
 // One image's rows; `boxes` and `nearby` have four numbers a row. Absent columns are null.
 template <class T>
 struct Image {
@@ -41,7 +48,17 @@ struct Image {
   // These two change speed, never results.
   int threads = 1;                     // that may work on it, the caller's included
   uint32_t region_size = kRegionSize;  // the boxes in each part of a large image
+  Measure<T>* measure = nullptr;       // if given, shapes can hit only where their `boxes` meet
 };
+
+// [N, height, width] masks or keypoints, or else [N, width] overlaps. Only keypoints have areas.
+template <class T>
+struct Shapes {
+  const uint8_t* masks;
+  const T *numbers, *areas, *sigmas;
+  size_t height, width;
+};
+constexpr double kMaxKeypoint = 1e12, kMaxPoseArea = 1e24;  // so that no square overflows
 
 template <class T>
 struct Kept {
@@ -74,11 +91,14 @@ struct Candidate {
 // Called every millisecond or so of work. It throws to cancel the call.
 using Poll = std::function<void()>;
 
-// The first two return the number of rows written, or kBadValue.
+// The first three return the number of rows written, or kBadValue.
 template <class T>
 struct Engine {
   int64_t (*suppress)(const Image<T>&, const Rule&, const Kept<T>&, const Poll&);
   int64_t (*describe)(const Image<T>&, const Rule&, const Neighbours<T>&, const Poll&);
+  // The image's boxes are zeros.
+  int64_t (*suppress_shapes)(const Shapes<T>&, const Image<T>&, const Rule&, const Kept<T>&,
+                             const Poll&);
 };
 
 struct Engines {

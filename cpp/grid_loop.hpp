@@ -38,6 +38,7 @@ class GridLoop {
   // False if the tree must do it. `rows` ascend. `is_shared`, by row, may be null.
   bool run(const uint32_t* rows, uint32_t size, int64_t limit, const bool* is_shared = nullptr) {
     const uint32_t least = image_.region_size * sizeof(T) / 8;  // below it the tree is as fast
+    if (image_.measure) return false;
     if (!suits_grid(rule_) || size < least + W || size > most_for_grid(image_)) return false;
     const std::optional<T> aspect = typical_aspect(rows, size);
     if (!aspect) return false;

@@ -10,6 +10,7 @@ class Loop {
   using V = Vec<T>;
   static constexpr uint32_t W = kLanes<T>;
   static constexpr size_t kDoubtBudget = 32;  // pairs compared, for each box
+  static constexpr int kMeasured = -1;        // in place of a Metric: the image's measure gives u
 
  public:
   // `given` is not empty, and is ascending if the tree will be flat.
@@ -48,12 +49,17 @@ class Loop {
   uint32_t run(int64_t limit, bool tracks_leaders = false) {
     limit = std::min<int64_t>(limit, size_);
     picks = arena_.take<Pick<T>>(limit);
+    if (image_.measure) {
+      if (rule_.kind == kHard) return pick_all<HardRule<T>, kMeasured>(limit);
+      return rule_.kind == kMa ? pick_all<MaRule<T>, kMeasured>(limit)
+                               : pick_all<DecayRule<T>, kMeasured>(limit);
+    }
     if (tracks_leaders)
-      return rule_.metric == kIos ? pick_all<HardRule<T, true>, true>(limit)
+      return rule_.metric == kIos ? pick_all<HardRule<T, true>, kIos>(limit)
                                   : pick_all<HardRule<T, true>>(limit);
     if (rule_.metric == kIos)
-      return rule_.kind == kHard ? pick_all<HardRule<T>, true>(limit)
-                                 : pick_all<DecayRule<T>, true>(limit);
+      return rule_.kind == kHard ? pick_all<HardRule<T>, kIos>(limit)
+                                 : pick_all<DecayRule<T>, kIos>(limit);
     if (rule_.kind == kHard) return pick_all<HardRule<T>>(limit);
     if (rule_.kind == kNoh) return pick_all<NohRule<T>>(limit);
     if (rule_.kind == kMa) return pick_all<MaRule<T>>(limit);
@@ -84,7 +90,14 @@ class Loop {
     if (gave_up_) std::fill_n(doubts_, tree.pack_count(), 0xff);
   }
 
-  template <class Weigher, bool IsIos = false>
+  // 0 in the lanes that are not wanted.
+  CROWDNMS_INLINE V measure(uint32_t kept, size_t pack, Mask<V> wanted) const {
+    T u[W] = {};
+    if (bits(wanted)) image_.measure->overlaps(kept, rows + pack * W, bits(wanted), u);
+    return load<V>(u);
+  }
+
+  template <class Weigher, int Overlap = kIou>
   __attribute__((noinline)) uint32_t pick_all(uint32_t limit) {
     const V closed = splat(-kInfinity<T>), score_floor = splat(T(rule_.score_floor));
     const T n_t = rule_.gate;
@@ -114,9 +127,11 @@ class Loop {
       const V area = box.area(), row = splat(T(int32_t(pick.row)));
       weigher.keep(pick, box, states);
       auto suppress = [&](Pack<T>& pack, size_t number) __attribute__((always_inline)) {
-        const V inter = box.intersection(pack.boxes),
-                u = box.overlap(inter, area, pack.area, IsIos);
-        const Mask<V> hit = (inter > 0) & (u >= gate);
+        const V inter = box.intersection(pack.boxes);
+        V u = box.overlap(inter, area, pack.area, Overlap == kIos);
+        if constexpr (Overlap == kMeasured)
+          u = measure(pick.row, number, (inter > 0) & (pack.score > closed) & (pack.row != row));
+        const Mask<V> hit = ((Overlap == kMeasured ? u : inter) > 0) & (u >= gate);
         if constexpr (Weigher::kRescores) {
           V score = select(pack.row == row, closed, pack.score);
           V* state = Weigher::kHasState ? states + number : nullptr;

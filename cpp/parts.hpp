@@ -18,7 +18,7 @@ uint32_t least_for_regions(const Image<T>& image, const Rule& rule) {
 // With a low cap the one loop ends sooner.
 template <class T>
 bool suits_regions(const Image<T>& image, const Rule& rule, uint32_t size, int64_t cap) {
-  return size >= least_for_regions(image, rule) && cap > size / 16;
+  return !image.measure && size >= least_for_regions(image, rule) && cap > size / 16;
 }
 
 // Calls work(rows, their number, poll) for each class of two boxes or more. It leaves out boxes

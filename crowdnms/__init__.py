@@ -13,6 +13,7 @@ from ._merging import merge_boxes
 from ._methods import adaptive_nms, batched_nms, greedy_nms, ma_nms, nms, noh_nms, soft_nms
 from ._postprocess import postprocess
 from ._results import Detected, Merged, NMSResult
+from ._shapes import mask_nms, overlap_nms, pose_nms
 from ._threads import get_num_threads, set_num_threads
 
 __version__ = "0.1.0"
@@ -27,9 +28,12 @@ __all__ = [
     "get_num_threads",
     "greedy_nms",
     "ma_nms",
+    "mask_nms",
     "merge_boxes",
     "nms",
     "noh_nms",
+    "overlap_nms",
+    "pose_nms",
     "postprocess",
     "set_num_threads",
     "soft_nms",

@@ -6,7 +6,7 @@ from typing import Any
 
 from numpy import ndarray
 
-from . import _core, _host
+from . import _core, _host, _host_shapes
 from ._arrays import NUMPY, Array, Library, is_tensor, is_traced
 from ._core import suppress_as_given
 from ._inputs import Columns
@@ -64,3 +64,10 @@ def describe(cast: Columns, options: Options) -> tuple[Array, Array, Array] | No
 
 def merge(columns: Columns, options: Options, mode: str) -> tuple[Array, ...]:
     return _backend_of(columns.boxes).merge(columns, options, mode)
+
+
+def run_on_shapes(setting: Setting, shapes: dict[str, Any], columns: Columns) -> NMSResult[Any]:
+    """`shapes` holds the masks, keypoints or overlaps first, under their argument's name."""
+    backend = _tensor_backend() if is_tensor(next(iter(shapes.values()))) else _host_shapes
+    result = backend.suppress_shapes(shapes, columns, _core.options_of(setting))
+    return _new_tuple(NMSResult, result)

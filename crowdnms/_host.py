@@ -26,7 +26,7 @@ def suppress(given: Columns, options: Options, anchors: Array = None) -> tuple[A
     cast = cast_columns(NUMPY, shaped)
     result: tuple[Array, Array] | None
     if options.backend == "reference":
-        result = _suppress_by_reference(cast, options)
+        result = suppress_by_reference(cast, options)
     else:
         result = _core.suppress(options.plan, *cast)
     if result is None:
@@ -35,7 +35,7 @@ def suppress(given: Columns, options: Options, anchors: Array = None) -> tuple[A
     return result
 
 
-def _suppress_by_reference(cast: Columns, options: Options) -> tuple[Array, Array] | None:
+def suppress_by_reference(cast: Columns, options: Options) -> tuple[Array, Array] | None:
     rule, cap = options.rules[cast.boxes.itemsize], options.max_detections
     bad = bad_rows(NUMPY, cast, rule)
     if rule.check_values and bad.any():

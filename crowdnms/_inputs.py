@@ -64,7 +64,9 @@ def _check_padding(rows: tuple[int, ...], cap: int | None) -> None:
         )
 
 
-def shape_column(library: Library, name: str, column: Any, rows: tuple[int, ...]) -> Array:
+def shape_column(
+    library: Library, name: str, column: Any, rows: tuple[int, ...], owner: str = "boxes"
+) -> Array:
     """Return `column` with shape `rows`, or `rows + (4,)` for nearby; a constant stays as it is."""
     may_be_constant = name in ("density", "count")
     if may_be_constant and isinstance(column, int | float | np.integer | np.floating):
@@ -80,7 +82,7 @@ def shape_column(library: Library, name: str, column: Any, rows: tuple[int, ...]
     if is_upright or (column.shape == (0,) and 0 in rows):
         return column.reshape(wanted)
     raise ValueError(
-        f"{name} must have shape {list(wanted)} to match boxes, got {list(column.shape)}"
+        f"{name} must have shape {list(wanted)} to match {owner}, got {list(column.shape)}"
     )
 
 

@@ -4,13 +4,14 @@ N is the number of boxes in an image, B the number of images and K the number ke
 are spelled out in each signature so that editors show them and calls stay cheap.
 """
 
+import inspect
 from collections.abc import Callable
 from typing import Any, Literal
 
 from ._arrays import Like, Lists, Numbers
 from ._dispatch import run
-from ._inputs import refuse_batch
-from ._options import DEFAULT_SIGMA
+from ._inputs import Columns, refuse_batch
+from ._options import DEFAULT_SIGMA, METHODS, Setting
 from ._results import NMSResult
 
 Backend = Literal["cpp", "triton", "reference"] | None
@@ -219,3 +220,23 @@ FUNCTIONS: dict[str, Callable[..., NMSResult[Any]]] = {
     function.__name__.removesuffix("_nms"): function
     for function in (greedy_nms, soft_nms, adaptive_nms, noh_nms, ma_nms)
 }
+DEFAULTS = {
+    method: {
+        name: inspect.signature(function).parameters[name].default
+        for name in METHODS[method].keywords
+    }
+    for method, function in FUNCTIONS.items()
+}
+
+
+def setting_of(method: str, columns: Columns, options: dict[str, Any]) -> Setting:
+    """For a function that takes a method by name, and that method's arguments by keyword."""
+    wanted, defaults = METHODS[method].attributes, DEFAULTS[method]
+    for name in ("density", "count", "nearby"):
+        column = getattr(columns, name)
+        if (column is None) == (name in wanted):
+            raise TypeError(f"method {method!r} {'needs' if column is None else 'takes no'} {name}")
+    for name in options:
+        if name not in defaults:
+            raise TypeError(f"method {method!r} takes no {name}")
+    return method, *{**defaults, **options}.values()

@@ -1,23 +1,15 @@
 """From the raw output of a detector's head to final detections."""
 
-import inspect
 from typing import Any, Literal
 
 from . import _dispatch
 from ._arrays import Like, Lists, Numbers
 from ._inputs import Columns
-from ._methods import FUNCTIONS, BoxFormat
+from ._methods import BoxFormat, setting_of
 from ._options import METHODS, Labelling, flag, one_of
 from ._results import Detected
 
 MethodName = Literal["greedy", "soft", "adaptive", "noh", "ma"]
-_DEFAULTS = {
-    method: {
-        name: inspect.signature(function).parameters[name].default
-        for name in METHODS[method].keywords
-    }
-    for method, function in FUNCTIONS.items()
-}
 
 
 def postprocess(
@@ -47,20 +39,12 @@ def postprocess(
         density, count, nearby: One for each anchor, where the method takes them.
         options: Passed to the method, such as `iou_threshold` or `metric`.
     """
-    wanted = METHODS[one_of("method", method, METHODS)].attributes
-    for name, column in (("density", density), ("count", count), ("nearby", nearby)):
-        if (column is None) == (name in wanted):
-            raise TypeError(f"method {method!r} {'needs' if column is None else 'takes no'} {name}")
     if "classes" in options:
         raise TypeError("classes come from the scores; to keep only some, pass only their columns")
-    for name in options:
-        if name not in _DEFAULTS[method]:
-            raise TypeError(f"method {method!r} takes no {name}")
-
-    given: dict[str, Any] = {**_DEFAULTS[method], **options}
-    given.update(
+    options.update(
         score_threshold=score_threshold, max_detections=max_detections, box_format=box_format
     )
-    labelling = Labelling(flag("multi_label", multi_label), flag("class_agnostic", class_agnostic))
     columns = Columns(boxes, scores, density, count, nearby)
-    return _dispatch.detect((method, *given.values()), columns, labelling)
+    setting = setting_of(one_of("method", method, METHODS), columns, options)
+    labelling = Labelling(flag("multi_label", multi_label), flag("class_agnostic", class_agnostic))
+    return _dispatch.detect(setting, columns, labelling)

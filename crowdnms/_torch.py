@@ -4,14 +4,15 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from . import _core, _host
+from . import _core, _host, _host_shapes
 from ._arrays import NUMPY, Array, Library, check_tensor, is_traced, to_numpy
 from ._gpu import has_kernels, launch
 from ._inputs import Columns, arithmetic_dtype, fill_constant, shape_columns, shape_head
-from ._options import HARD, Labelling, Options
+from ._options import HARD, METRICS, Labelling, Options
 
 _core.accept_tensors(Tensor)
 _CPU = torch.device("cpu")
@@ -19,6 +20,7 @@ _FLOATS = {torch.float32, torch.float16, torch.bfloat16}
 _USUAL = _FLOATS | {torch.int64, torch.int32}
 # Below this threshold the overlapping boxes of a rescoring run all depend on each other.
 _LEAST_PARALLEL_GATE = 0.25
+_MOST_PIXELS_AT_ONCE = 2**26  # of masks, as floats on their device
 _MOST_SCORES_TO_COPY = 2**21  # of a head, to the host
 
 
@@ -191,3 +193,37 @@ def describe(cast: Columns, options: Options) -> Any:
 def merge(given: Columns, options: Options, mode: str) -> tuple[Tensor, ...]:
     _refuse_tracing("merge_boxes")
     return _on_host(_host.merge, given, options, mode)
+
+
+def _mask_overlaps(masks: Tensor, metric: str) -> Tensor:
+    """[N, N] in float64, on the masks' device. Sums of up to 2²⁴ pixels are exact in float32."""
+    pixels = masks.flatten(1)
+    shared = pixels.new_zeros((len(masks), len(masks)), dtype=torch.int64)
+    step = min(max(_MOST_PIXELS_AT_ONCE // max(len(masks), 1), 1), 2**24)
+    with torch.autocast(masks.device.type, enabled=False):
+        for part in pixels.split(step, dim=1):
+            ones = (part != 0).float()
+            shared += (ones @ ones.T).long()
+    shared = shared.cpu().double()
+    own, other = shared.diagonal()[:, None], shared.diagonal()
+    return shared / (own.minimum(other) if metric == "ios" else own + other - shared).clamp(min=1)
+
+
+def suppress_shapes(shapes: dict[str, Any], given: Columns, options: Options) -> tuple[Tensor, ...]:
+    name, first = next(iter(shapes.items()))
+    _refuse_tracing(f"NMS on {name}")
+
+    def on_host(own_name: str, value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        return to_numpy(own_name, value, value.device if value.is_cpu else first.device)
+
+    columns = Columns._make(map(on_host, Columns._fields, given))
+    if name == "masks" and not first.is_cpu:  # their overlaps are far less to copy
+        masks = _host_shapes.shape_shapes(TensorLibrary(first), name, first)
+        overlaps = _mask_overlaps(masks, METRICS[options.rules[8].metric]).numpy()
+        dtype = arithmetic_dtype(NUMPY, np.float32(0), NUMPY.convert("scores", columns.scores))
+        shapes = {"overlaps": overlaps.astype(dtype)}
+    shapes = {own_name: on_host(own_name, value) for own_name, value in shapes.items()}
+    result = _host_shapes.suppress_shapes(shapes, columns, options)
+    return tuple([_to_device(array, first.device) for array in result])

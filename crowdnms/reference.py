@@ -6,12 +6,28 @@ N_m = max(N_t, M's density). docs/rules.md says where the rules depart from the 
 """
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from ._arrays import Array
 from ._geometry import area, encode, intersection, to_xyxy
+
+
+def overlap(inter: Array, areas: Array, m: int, metric: str) -> Array:
+    return inter / (np.minimum(areas[m], areas) if metric == "ios" else (areas[m] + areas) - inter)
+
+
+def mask_overlaps(masks: Array, metric: str, dtype: Any, m: int) -> Array:
+    inter = np.count_nonzero(masks[:, masks[m] != 0], axis=1)
+    return overlap(inter, np.count_nonzero(masks, axis=(1, 2)), m, metric).astype(dtype)
+
+
+def pose_overlaps(keypoints: Array, areas: Array, sigmas: Array, m: int) -> Array:
+    """The object keypoint similarity. As in mmpose, a tiny area is added to avoid 0 / 0."""
+    squares = ((keypoints[..., :2] - keypoints[m, :, :2]) ** 2).sum(axis=2)
+    return np.exp(-squares / (areas[m] + areas + 2**-51)[:, None] / (2 * sigmas) ** 2).mean(axis=1)
 
 
 @dataclasses.dataclass
@@ -43,6 +59,7 @@ class Suppression:
     c2: float = np.nan
     c3: float = np.nan
     weak_suppression: bool = True
+    overlaps_of: Callable[[int], Array] | None = None  # u from M's row, for shapes other than boxes
 
     def __post_init__(self) -> None:
         self.rounded = self.boxes.dtype.type
@@ -60,12 +77,15 @@ class Suppression:
         n_t = self.rounded(self.iou_threshold)
         n_m = n_t if self.density is None else max(n_t, self.density[m])
 
-        inter, areas = intersection(self.boxes[m], self.boxes), area(self.boxes)
-        whole = np.minimum(areas[m], areas) if self.metric == "ios" else (areas[m] + areas) - inter
-        u = inter / whole
+        if self.overlaps_of:
+            u = self.overlaps_of(m)
+            touches = u > 0
+        else:
+            inter = intersection(self.boxes[m], self.boxes)
+            u, touches = overlap(inter, area(self.boxes), m, self.metric), inter > 0
         gate = n_m if self.method == "adaptive" or not self.weak_suppression else n_t
         hit = u > gate if self.method == "drop_in" else u >= gate
-        hit &= (self.scores > -np.inf) & (inter > 0)
+        hit &= (self.scores > -np.inf) & touches
         if self.classes is not None:
             hit &= self.classes == self.classes[m]
 

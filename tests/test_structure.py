@@ -16,9 +16,9 @@ ROOT = Path(__file__).parents[1]
 LAYERS = [
     ["_arrays", "_options", "_results", "_geometry"],
     ["_inputs", "_faults"],
-    ["reference", "kernels", "onnx", "_gpu", "_host", "_torch", "ops"],
+    ["reference", "kernels", "onnx", "_gpu", "_host", "_host_shapes", "_torch", "ops"],
     ["_dispatch"],
-    ["_methods", "_postprocess", "_attributes", "_merging", "_threads"],
+    ["_methods", "_postprocess", "_attributes", "_merging", "_shapes", "_threads"],
     ["__init__", "_io", "integrations"],
     ["datasets"],
     ["evaluation", "scenes"],

@@ -96,6 +96,12 @@ struct Job {
             first.region_size};
   }
 
+  // For one image. A negative cap is none.
+  Kept<T> room_to_keep(int64_t cap) const {
+    const int64_t capacity = std::min<uint64_t>(first.size, cap);
+    return {arena.take<int64_t>(capacity), arena.take<T>(capacity), capacity};
+  }
+
   // A result of [images, width], or [width] for one image. Boxes have a further axis.
   template <class Item>
   py::object make(py::handle like, int64_t width, Item*& data, bool are_boxes = false) const {

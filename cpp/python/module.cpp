@@ -39,11 +39,8 @@ py::object make_result(py::object first, py::object second) {
 
 // Returns the number kept, or kBadValue.
 template <class T>
-int64_t suppress_image(const Job<T>& job, int64_t max_detections, Kept<T>& kept) {
+int64_t suppress_image(const Job<T>& job, const Kept<T>& kept) {
   int64_t count = 0;
-  kept.capacity = std::min<uint64_t>(job.first.size, max_detections);
-  kept.rows = job.arena.template take<int64_t>(kept.capacity);
-  kept.scores = job.arena.template take<T>(kept.capacity);
   job.run([&](int64_t, const Poll& poll) {
     return count = job.engine.suppress(job.first, job.rule, kept, poll);
   });
@@ -54,7 +51,7 @@ template <class T>
 py::object suppress_all(const Job<T>& job, int64_t max_detections, py::handle like) {
   Kept<T> all;
   if (!job.batched) {
-    const int64_t count = suppress_image(job, max_detections, all);
+    const int64_t count = suppress_image(job, all = job.room_to_keep(max_detections));
     if (count == kBadValue) return py::none();
     return make_result(job.copy(like, all.rows, count), job.copy(like, all.scores, count));
   }
@@ -72,16 +69,43 @@ py::object suppress_all(const Job<T>& job, int64_t max_detections, py::handle li
   return good ? make_result(rows, scores) : py::none();
 }
 
+template <class T>
+bool read_attributes(Job<T>& job, py::handle density, py::handle count, py::handle nearby) {
+  return (!job.has_density() || job.read({density, job.arena}, 1, job.first.density, true)) &&
+         (job.rule.kind != kMa || job.read({count, job.arena}, 1, job.first.count, true)) &&
+         (job.rule.kind != kNoh || job.read({nearby, job.arena}, 4, job.first.nearby));
+}
+
 py::object suppress(const Plan& plan, py::handle boxes, py::handle scores, py::handle density,
                     py::handle count, py::handle nearby, py::handle classes) {
   return dispatch(plan, boxes, scores, classes, [&](auto& job) -> py::object {
-    const bool is_noh = job.rule.kind == kNoh, is_ma = job.rule.kind == kMa;
-    if (scores.is_none() ||
-        (job.has_density() && !job.read({density, job.arena}, 1, job.first.density, true)) ||
-        (is_ma && !job.read({count, job.arena}, 1, job.first.count, true)) ||
-        (is_noh && !job.read({nearby, job.arena}, 4, job.first.nearby)))
-      return py::none();
+    if (scores.is_none() || !read_attributes(job, density, count, nearby)) return py::none();
     return suppress_all(job, plan.max_detections, boxes);
+  });
+}
+
+// Python has cast and checked all of these: `shapes` are bytes for masks, and else like `boxes`.
+py::object suppress_shapes(const Plan& plan, py::array shapes, py::handle areas, py::handle sigmas,
+                           py::handle boxes, py::handle scores, py::handle density,
+                           py::handle count, py::handle nearby, py::handle classes) {
+  return dispatch(plan, boxes, scores, classes, [&](auto& job) -> py::object {
+    using T = std::decay_t<decltype(*job.first.boxes)>;
+    if (!read_attributes(job, density, count, nearby)) return py::none();
+    auto numbers = [](py::handle array) {
+      if (array.is_none()) return static_cast<const T*>(nullptr);
+      return static_cast<const T*>(py::reinterpret_borrow<py::array>(array).data());
+    };
+    const auto* masks =
+        static_cast<const uint8_t*>(shapes.itemsize() == 1 ? shapes.data() : nullptr);
+    const size_t height = shapes.shape(1), width = shapes.shape(shapes.ndim() - 1);
+    const Shapes<T> given{masks, numbers(shapes), numbers(areas), numbers(sigmas), height, width};
+    const Kept<T> kept = job.room_to_keep(plan.max_detections);
+    int64_t size = 0;
+    auto task = [&](int64_t, const Poll& poll) {
+      return size = job.engine.suppress_shapes(given, job.first, job.rule, kept, poll);
+    };
+    if (!job.run(task, 0, job.first.size + shapes.nbytes() / 256)) return py::none();
+    return make_result(job.copy(boxes, kept.rows, size), job.copy(boxes, kept.scores, size));
   });
 }
 
@@ -89,10 +113,10 @@ template <class T>
 py::object merge(const Job<T>& job, bool is_union, py::handle like) {
   if (job.batched || !job.first.scores || job.rule.kind != kHard || job.rule.adaptive_gate)
     return py::none();
-  Kept<T> kept;
+  Kept<T> kept = job.room_to_keep(-1);
   py::object groups = job.make(like, job.first.size, kept.groups);
   std::fill_n(kept.groups, job.first.size, -1);
-  const int64_t count = suppress_image(job, -1, kept);
+  const int64_t count = suppress_image(job, kept);
   if (count == kBadValue) return py::none();
   T* merged;
   py::object boxes = job.make(like, count, merged, true);
@@ -145,11 +169,14 @@ PyMethodDef fast_functions[] = {
 PYBIND11_MODULE(_core, module) {
   module.attr("MAX_BOXES") = kMaxBoxes;
   module.attr("MAX_PADDING") = kMaxPadding;
+  module.attr("MAX_KEYPOINT") = kMaxKeypoint;
+  module.attr("MAX_POSE_AREA") = kMaxPoseArea;
   py::class_<Plan>(module, "Plan")
       .def(py::init([](py::handle float32, py::handle float64, int64_t max_detections) {
         return Plan{read_rule(float32), read_rule(float64), max_detections};
       }));
   module.def("suppress", suppress);
+  module.def("suppress_shapes", suppress_shapes);
   if (PyModule_AddFunctions(module.ptr(), fast_functions)) throw py::error_already_set();
   module.def("options_of", [](py::tuple setting) { return recent_settings.find(setting).options; });
   module.def("connect", [](py::function check_setting, py::type result) {

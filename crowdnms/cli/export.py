@@ -12,8 +12,9 @@ from .._arrays import Array
 from .._io.files import noting_reads
 from .._io.notices import notify, printable
 from .._io.outputs import check_outputs, replacing
+from .._methods import DEFAULTS
 from .._options import BOX_FORMATS, DECAYS, METHODS, METRICS, Labelling
-from .._postprocess import _DEFAULTS, postprocess
+from .._postprocess import postprocess
 from .._results import Detected
 from .common import add_command, add_overwrite, natural
 
@@ -63,7 +64,7 @@ def add_to(commands: Any) -> None:
 
     add = parser.add_argument_group("the methods' options, as in Python").add_argument
     for name, parsing in _OWN_OPTIONS.items():
-        takers = ", ".join(method for method in METHODS if name in _DEFAULTS[method])
+        takers = ", ".join(method for method in METHODS if name in DEFAULTS[method])
         add(_flag(name), **parsing, help=f"for {takers}")
 
 
@@ -134,7 +135,7 @@ def _read_options(arguments: argparse.Namespace) -> dict[str, Any]:
         if given[name] is None and name in wanted:
             hint = "" if name == "nearby" else ", or 0 if the model has none"
             raise ValueError(f"--nms {method} needs {_flag(name)}: an output's name{hint}")
-        if given[name] is not None and name not in (*wanted, *_DEFAULTS[method]):
+        if given[name] is not None and name not in (*wanted, *DEFAULTS[method]):
             raise ValueError(f"--nms {method} takes no {_flag(name)}")
     options = {name: given[name] for name in _OWN_OPTIONS if given[name] is not None}
     options |= {name: given[name] for name in ("score_threshold", "max_detections", "box_format")}

@@ -12,8 +12,9 @@ import numpy as np
 
 from .._arrays import Array
 from .._geometry import to_xywh
+from .._methods import DEFAULTS
 from .._options import METHODS, Labelling, check_options
-from .._postprocess import _DEFAULTS, MethodName, postprocess
+from .._postprocess import MethodName, postprocess
 from .._results import Detected
 from ..onnx.builder import Shape, Value
 from ..onnx.graph import add_nms
@@ -70,7 +71,7 @@ class Head:
             else:
                 columns[name], rank = head.graph.constant(source, head.dtype), 0
             known[name] = (None,) * rank
-        options = check_options(self.method, **{**_DEFAULTS[self.method], **self.options})
+        options = check_options(self.method, **{**DEFAULTS[self.method], **self.options})
         return add_nms(columns, known, options, self.labelling)
 
     def by_library(self, outputs: Arrays) -> Detected[Any]:
