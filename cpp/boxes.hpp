@@ -66,10 +66,6 @@ struct Extent {
   Boxes<T> core;
   V least, most;
 
-  // The gate, less its slack, is shrink / (1 - shrink). No IoU is above the ratio of the areas.
-  static CROWDNMS_INLINE Extent of(const Boxes<T>& box, T shrink) {
-    return {box.core(shrink), box.area() * (shrink / (1 - shrink)), box.area()};
-  }
   static Extent none() { return {Boxes<T>::none(), splat(kInfinity<T>), splat(-kInfinity<T>)}; }
 
   Extent join(const Extent& b) const {

@@ -4,6 +4,7 @@
 #include <initializer_list>
 #include <limits>
 #include <new>
+#include <optional>
 
 #include "crowdnms.h"
 #include "instruction_sets.hpp"
@@ -101,9 +102,12 @@ int64_t first_bad_row(const Engine<T>& engine, Image<T> image, Rule rule) {
 
 template <class T, class Given>
 crowdnms_result suppress(Engine<T> Engines::* dtype, const Given* given,
-                         const crowdnms_options* options, int64_t* indices, T* scores) try {
+                         std::optional<const T*> angles, const crowdnms_options* options,
+                         int64_t* indices, T* scores) try {
   if (!given || !options) return {CROWDNMS_BAD_ARGUMENT, "image or options is NULL", 0, -1};
   if (const char* cause = check_options(*options)) return {CROWDNMS_BAD_OPTION, cause, 0, -1};
+  if (angles && options->method == CROWDNMS_NOH)
+    return {CROWDNMS_BAD_OPTION, "NOH-NMS takes no rotated boxes", 0, -1};
   if (given->size == 0) return {CROWDNMS_OK, "", 0, -1};
   const Rule rule = rounded_rule<T>(*options);
   const bool reads_density = options->method >= CROWDNMS_ADAPTIVE;
@@ -111,6 +115,7 @@ crowdnms_result suppress(Engine<T> Engines::* dtype, const Given* given,
   if (const char* cause = first_unmet({
           {given->size > 0 && given->size <= kMaxBoxes, "size must be in [0, 2^24]"},
           {given->boxes && given->scores, "boxes or scores is NULL"},
+          {!angles || *angles, "angles is NULL"},
           {given->density || !reads_density, "density is NULL, and the method needs it"},
           {given->count || rule.kind != kMa, "count is NULL, and the method needs it"},
           {given->nearby || rule.kind != kNoh, "nearby is NULL, and the method needs it"},
@@ -126,12 +131,14 @@ crowdnms_result suppress(Engine<T> Engines::* dtype, const Given* given,
                        rule.kind == kMa ? given->count : nullptr,
                        rule.kind == kNoh ? given->nearby : nullptr,
                        given->classes,
-                       uint32_t(given->size)};
+                       uint32_t(given->size),
+                       angles.value_or(nullptr)};
   const int64_t count = engine.suppress(image, rule, {indices, scores, capacity}, [] {});
   if (count != kBadValue) return {CROWDNMS_OK, "", count, -1};
   return {CROWDNMS_BAD_VALUE,
           "a row has a NaN or an infinity, an inverted box (is box_format right?), too large an "
-          "area, a density above 1, or a negative score where the method rescores",
+          "area, a density above 1, an angle beyond 6.3 radians either way, or a negative score "
+          "where the method rescores",
           0, first_bad_row(engine, image, rule)};
 } catch (const std::bad_alloc&) {
   return {CROWDNMS_OUT_OF_MEMORY, "out of memory", 0, -1};
@@ -155,11 +162,27 @@ crowdnms_options crowdnms_defaults(int32_t method) {
 
 crowdnms_result crowdnms_suppress(const crowdnms_image* image, const crowdnms_options* options,
                                   int64_t* indices, float* scores) {
-  return crowdnms::suppress(&crowdnms::Engines::float32, image, options, indices, scores);
+  return crowdnms::suppress<float>(&crowdnms::Engines::float32, image, {}, options, indices,
+                                   scores);
 }
 
 crowdnms_result crowdnms_suppress_f64(const crowdnms_image_f64* image,
                                       const crowdnms_options* options, int64_t* indices,
                                       double* scores) {
-  return crowdnms::suppress(&crowdnms::Engines::float64, image, options, indices, scores);
+  return crowdnms::suppress<double>(&crowdnms::Engines::float64, image, {}, options, indices,
+                                    scores);
+}
+
+crowdnms_result crowdnms_suppress_rotated(const crowdnms_image* image, const float* angles,
+                                          const crowdnms_options* options, int64_t* indices,
+                                          float* scores) {
+  return crowdnms::suppress<float>(&crowdnms::Engines::float32, image, angles, options, indices,
+                                   scores);
+}
+
+crowdnms_result crowdnms_suppress_rotated_f64(const crowdnms_image_f64* image, const double* angles,
+                                              const crowdnms_options* options, int64_t* indices,
+                                              double* scores) {
+  return crowdnms::suppress<double>(&crowdnms::Engines::float64, image, angles, options, indices,
+                                    scores);
 }

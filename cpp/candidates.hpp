@@ -87,13 +87,17 @@ void sift(const Stored* values, size_t size, const Sieve<Stored> sieve, Visit vi
 
 // Reads the scores in memory order. A NaN wins its anchor, so that NMS gets to report it.
 template <class Stored>
-std::vector<Candidate> scan(const Head& head, double threshold, bool multi_label) {
+std::vector<Candidate> scan(const Head& head, const Thresholds& thresholds, bool multi_label) {
+  const double threshold = thresholds.lowest;
+  auto fails = [&](const Candidate& each) {
+    return thresholds.by_class && each.score <= thresholds.by_class[each.label];
+  };
   std::vector<Candidate> found;
   found.reserve(1024);
   std::vector<uint32_t> place(multi_label ? 0 : head.anchors);  // in `found`, from 1
   auto add = [&](const Candidate candidate) {
     if (multi_label) {
-      if (found.size() <= kMaxBoxes) found.push_back(candidate);
+      if (!fails(candidate) && found.size() <= kMaxBoxes) found.push_back(candidate);
     } else if (uint32_t& own = place[candidate.anchor]; !own) {
       found.push_back(candidate);
       own = found.size();
@@ -117,17 +121,20 @@ std::vector<Candidate> scan(const Head& head, double threshold, bool multi_label
       add(by_anchor ? Candidate{line, offset, score} : Candidate{offset, line, score});
     });
   }
+  // Only now, since an anchor whose best class fails does not get its second.
+  if (thresholds.by_class)
+    found.erase(std::remove_if(found.begin(), found.end(), fails), found.end());
   return found;
 }
 
 // The result is ordered by anchor, then label.
-inline std::vector<Candidate> find_candidates(const Head& head, double threshold,
+inline std::vector<Candidate> find_candidates(const Head& head, const Thresholds& thresholds,
                                               bool multi_label) {
   auto* const scan_type = head.type == Head::kFloat32   ? scan<float>
                           : head.type == Head::kFloat64 ? scan<double>
                           : head.type == Head::kFloat16 ? scan<Half>
                                                         : scan<Bfloat>;
-  std::vector<Candidate> found = scan_type(head, threshold, multi_label);
+  std::vector<Candidate> found = scan_type(head, thresholds, multi_label);
   if (head.class_stride == 1) return found;
   Arena arena;
   const uint32_t size = found.size();

@@ -1,6 +1,7 @@
 // The engine's entry points: suppression, and the neighbour search behind crowd_attributes.
 #include "candidates.hpp"
 #include "parts.hpp"
+#include "rotated.hpp"
 #include "shapes.hpp"
 
 namespace crowdnms::CROWDNMS_ISA {
@@ -40,11 +41,8 @@ int64_t suppress_in_parts(const Image<T>& image, const Rule& rule, const uint32_
 }
 
 template <class T>
-int64_t suppress(const Image<T>& image, const Rule& rule, const Kept<T>& kept, const Poll& poll) {
-  Arena arena;
-  uint32_t* rows = arena.take<uint32_t>(image.size + kLanes<T>);
-  const OpenRows open = list_open_rows(image, rule, rows);
-  if (open.size <= 0 || kept.capacity == 0) return std::min<int64_t>(open.size, 0);
+int64_t suppress_rows(const Image<T>& image, const Rule& rule, const uint32_t* rows, OpenRows open,
+                      const Kept<T>& kept, Arena& arena, const Poll& poll) {
   auto differs = [&](uint32_t row) { return image.classes[row] != image.classes[*rows]; };
   Image<T> own = image;
   if (own.classes && std::none_of(rows, rows + open.size, differs)) own.classes = nullptr;
@@ -63,6 +61,19 @@ int64_t suppress(const Image<T>& image, const Rule& rule, const Kept<T>& kept, c
   for (uint32_t at = 0; at < count; ++at)
     kept.rows[at] = loop.picks[at].row, kept.scores[at] = loop.picks[at].score;
   return count;
+}
+
+template <class T>
+int64_t suppress(const Image<T>& image, const Rule& rule, const Kept<T>& kept, const Poll& poll) {
+  Arena arena;
+  uint32_t* rows = arena.take<uint32_t>(image.size + kLanes<T>);
+  const OpenRows open = list_open_rows(image, rule, rows);
+  if (open.size <= 0 || kept.capacity == 0) return std::min<int64_t>(open.size, 0);
+  if (!image.angles) return suppress_rows(image, rule, rows, open, kept, arena, poll);
+  Image<T> cores = image;
+  Rule on_cores = rule;
+  Rotated<T> measure(cores, on_cores, arena);
+  return suppress_rows(cores, on_cores, rows, open, kept, arena, poll);
 }
 
 template <class T>
@@ -85,13 +96,16 @@ int64_t suppress_shapes(const Shapes<T>& shapes, const Image<T>& given, const Ru
 }
 
 template <class T>
-void describe_slot(Tree<T>& tree, uint32_t slot, uint32_t row, T gate, const Neighbours<T>& out) {
+void describe_slot(Loop<T>& loop, uint32_t slot, bool is_rotated, T gate,
+                   const Neighbours<T>& out) {
   using V = Vec<T>;
-  const Boxes<T> box = tree.box(slot);
+  const uint32_t row = loop.rows[slot];
+  const Boxes<T> box = loop.tree.box(slot);
   V density{}, count{}, partner = splat(T(row));
-  tree.template for_each_near<false>(slot, [&](const Pack<T>& pack, size_t) {
+  loop.tree.template for_each_near<false>(slot, [&](const Pack<T>& pack, size_t number) {
     V inter = box.intersection(pack.boxes), iou = box.overlap(inter, box.area(), pack.area, false);
     Mask<V> touches = (inter > 0) & (pack.row != T(row)) & (pack.score == 0);
+    if (is_rotated) iou = loop.measure(row, number, touches), touches = iou > 0;
     Mask<V> closer = (iou > density) | ((iou == density) & (iou > 0) & (pack.row < partner));
     count = select(touches & (iou >= gate), count + 1, count);
     density = select(touches & closer, iou, density);
@@ -104,15 +118,18 @@ void describe_slot(Tree<T>& tree, uint32_t slot, uint32_t row, T gate, const Nei
 }
 
 template <class T>
-int64_t describe(const Image<T>& image, const Rule& given, const Neighbours<T>& out,
+int64_t describe(const Image<T>& given, const Rule& given_rule, const Neighbours<T>& out,
                  const Poll& poll) {
-  Rule rule = given;
+  Image<T> image = given;
+  Rule rule = given_rule;
   rule.shrink = 0;                                  // density counts any overlap, however small
   rule.check_values = true, rule.score_floor = -1;  // every row gets an answer
   Arena arena;
   uint32_t* rows = arena.take<uint32_t>(image.size + kLanes<T>);
   const OpenRows open = list_open_rows(image, rule, rows);
   if (open.size <= 0) return open.size;
+  std::optional<Rotated<T>> measure;
+  if (image.angles) measure.emplace(image, rule, arena);
   for (uint32_t row = 0; row < image.size; ++row)
     out.density[row] = out.count[row] = 0, out.partner[row] = row;
   for_each_class(image, rule, rows, open, arena, poll,
@@ -120,7 +137,7 @@ int64_t describe(const Image<T>& image, const Rule& given, const Neighbours<T>& 
                    Arena own_arena;
                    Loop<T> loop(image, rule, own, size, own_arena, own_poll);
                    for (uint32_t slot = 0; slot < size; ++slot)
-                     describe_slot(loop.tree, slot, loop.rows[slot], T(rule.gate), out);
+                     describe_slot(loop, slot, image.angles, T(rule.gate), out);
                  });
   return open.size;
 }

@@ -9,6 +9,7 @@
 namespace crowdnms {
 
 constexpr int64_t kMaxBoxes = 1 << 24;  // row numbers stay exact in float32 lanes
+constexpr double kMaxAngle = 6.3;
 constexpr int64_t kBadValue = -1;
 constexpr uint32_t kRegionSize = 1400;  // so that most regions get one level of tree
 
@@ -37,6 +38,9 @@ struct Rule {
 template <class T>
 struct Measure {
   virtual void overlaps(uint32_t kept, const uint32_t* rows, uint32_t lanes, T* u) = 0;
+  // If it has them, by row: two shapes hit only if the ratio of their areas is at least this.
+  const T* areas = nullptr;
+  T least_ratio = 0;
 };
 
 // One image's rows; `boxes` and `nearby` have four numbers a row. Absent columns are null.
@@ -45,6 +49,8 @@ struct Image {
   const T *boxes, *scores, *density, *count, *nearby;
   const int64_t* classes;
   uint32_t size;
+  const T* angles = nullptr;
+  const T* thresholds = nullptr;  // each row's own score threshold, beside the rule's
   // These two change speed, never results.
   int threads = 1;                     // that may work on it, the caller's included
   uint32_t region_size = kRegionSize;  // the boxes in each part of a large image
@@ -83,6 +89,12 @@ struct Head {
   int64_t anchors, classes, anchor_stride, class_stride;
 };
 
+// A candidate's score is above both.
+struct Thresholds {
+  double lowest;
+  const double* by_class;  // or null
+};
+
 struct Candidate {
   uint32_t anchor, label;
   double score;
@@ -105,7 +117,7 @@ struct Engines {
   Engine<float> float32;
   Engine<double> float64;
   // It lists at most one more than kMaxBoxes.
-  std::vector<Candidate> (*find_candidates)(const Head&, double threshold, bool multi_label);
+  std::vector<Candidate> (*find_candidates)(const Head&, const Thresholds&, bool multi_label);
 };
 
 namespace baseline {

@@ -78,9 +78,14 @@ OpenRows list_open_rows(const Image<T> image, const Rule rule, uint32_t* rows) {
       Boxes<T> nearby = gather4(image.nearby, row_of);
       zero = zero * nearby.x1 * nearby.y1 * nearby.x2 * nearby.y2;
     }
+    if (image.angles) {
+      V angle = gather(image.angles, row_of);
+      good &= max(angle, -angle) <= T(kMaxAngle);
+    }
     good &= zero == 0;
     bad |= ~good & (score != -kInfinity<T>);
     good &= present & (score > score_floor);
+    if (image.thresholds) good &= score > gather(image.thresholds, row_of);
     lack_area |= good & (b.area() == 0);
     out = append(out, first, good);
   };

@@ -67,6 +67,14 @@ class Loop {
                                   : pick_all<DecayRule<T>>(limit);
   }
 
+  // u by the image's measure, and 0 in the lanes that are not wanted.
+  CROWDNMS_INLINE V measure(uint32_t kept, size_t pack, Mask<V> wanted) const {
+    if (!bits(wanted)) return V{};
+    T u[W] = {};
+    image_.measure->overlaps(kept, rows + pack * W, bits(wanted), u);
+    return select(wanted, load<V>(u), V{});
+  }
+
   // The row of the pick that closed this slot, which may be its own.
   uint32_t leader_of(uint32_t slot) const { return states_[slot / W][slot % W]; }
 
@@ -90,11 +98,10 @@ class Loop {
     if (gave_up_) std::fill_n(doubts_, tree.pack_count(), 0xff);
   }
 
-  // 0 in the lanes that are not wanted.
-  CROWDNMS_INLINE V measure(uint32_t kept, size_t pack, Mask<V> wanted) const {
-    T u[W] = {};
-    if (bits(wanted)) image_.measure->overlaps(kept, rows + pack * W, bits(wanted), u);
-    return load<V>(u);
+  __attribute__((noinline)) void drop(const Pick<T>& pick) {
+    tree.template for_each_near<true>(pick.slot, [&](Pack<T>& pack, size_t) {
+      pack.score = select(pack.row == T(int32_t(pick.row)), splat(-kInfinity<T>), pack.score);
+    });
   }
 
   template <class Weigher, int Overlap = kIou>
@@ -102,6 +109,7 @@ class Loop {
     const V closed = splat(-kInfinity<T>), score_floor = splat(T(rule_.score_floor));
     const T n_t = rule_.gate;
     const T* gates = rule_.adaptive_gate ? image_.density : nullptr;
+    const T* thresholds = Weigher::kRescores ? image_.thresholds : nullptr;
     Weigher weigher(image_, rule_);
     V* states = states_ = Weigher::kHasState ? arena_.take<V>(tree.pack_count()) : nullptr;
     for (uint32_t pack = 0; states && pack < tree.pack_count(); ++pack) {
@@ -115,6 +123,10 @@ class Loop {
     for (uint32_t count = 0;;) {
       const Pick<T> pick = tree.best();
       if (pick.score == -kInfinity<T>) return count;
+      if (thresholds && pick.score <= thresholds[pick.row]) {  // until now that made no difference
+        drop(pick);
+        continue;
+      }
       picks[count] = pick;
       V gate = splat(gates ? std::max(n_t, gates[pick.row]) : n_t);
       if (doubts_ && (unsure_[count] = is_doubted(pick.slot))) {

@@ -1,4 +1,4 @@
-// exp, log and pow on vectors, good to a few units in the last place.
+// exp, log, cos, sin and pow on vectors, good to a few units in the last place.
 #pragma once
 
 #include "simd.hpp"
@@ -13,8 +13,11 @@ struct Format {
   static constexpr T kRounder = T(3) * T(Bits<T>(1) << (kMantissa - 1));
 };
 
-// ln 2 in two parts, the first so short that its multiples are exact.
+// ln 2 and pi / 2 in two parts, the first so short that its multiples are exact.
 constexpr double kLn2High = 0.693359375, kLn2Low = -2.121944400546905827679e-4;
+constexpr double kQuarterTurnHigh = 1.5703125, kQuarterTurnLow = 4.838267948966192313e-4;
+
+constexpr double factorial(int n) { return n > 1 ? n * factorial(n - 1) : 1; }
 
 // Terms First..First+Count of a power series, split in halves to shorten the dependency chain.
 template <int First, int Count, class V, class F>
@@ -41,11 +44,8 @@ CROWDNMS_INLINE V exp(V x) {
   V rounded = x * T(1.4426950408889634) + F::kRounder;
   V n = rounded - F::kRounder;
   V rest = (x - n * T(kLn2High)) - n * T(kLn2Low);
-  V sum = series<0, sizeof(T) == 4 ? 7 : 13>(rest, [](int term) {
-    double coefficient = 0x1p-64;
-    for (int i = 2; i <= term; ++i) coefficient /= i;
-    return coefficient;
-  });
+  V sum =
+      series<0, sizeof(T) == 4 ? 7 : 13>(rest, [](int term) { return 0x1p-64 / factorial(term); });
   return sum * (V)(((Vec<Bits<T>>)rounded + (F::kBias + kHeadroom)) << F::kMantissa);
 }
 
@@ -65,6 +65,22 @@ CROWDNMS_INLINE V log(V x) {
   V s = (m - 1) / (m + 1);
   V sum = series<0, sizeof(T) == 4 ? 4 : 10>(s * s, [](int term) { return 2.0 / (2 * term + 1); });
   return s * sum + n * T(kLn2High + kLn2Low);
+}
+
+// For |x| up to a turn or two.
+template <class V>
+CROWDNMS_INLINE std::pair<V, V> cos_and_sin(V x) {
+  using T = Lane<V>;
+  constexpr int kTerms = sizeof(T) == 4 ? 6 : 10;
+  const V rounded = x * T(0.6366197723675814) + Format<T>::kRounder;
+  const V quarters = rounded - Format<T>::kRounder;
+  const V rest = (x - quarters * T(kQuarterTurnHigh)) - quarters * T(kQuarterTurnLow);
+  const V cos = series<0, kTerms>(-rest * rest, [](int term) { return 1 / factorial(2 * term); });
+  const V sin =
+      rest * series<0, kTerms>(-rest * rest, [](int term) { return 1 / factorial(2 * term + 1); });
+  const Mask<V> is_odd = ((Mask<V>)rounded & 1) != 0, is_opposite = ((Mask<V>)rounded & 2) != 0;
+  const V sign = select(is_opposite, splat(T(-1)), splat(T(1)));
+  return {sign * select(is_odd, -sin, cos), sign * select(is_odd, cos, sin)};
 }
 
 // Raises numbers in [0, 1] to one positive power; by squaring if that is small and whole.

@@ -45,7 +45,10 @@ class Tree {
   static constexpr uint32_t kPadding = kLeaf;
   Tree(const Image<T>& image, const Rule& rule, uint32_t* rows, uint32_t size, Arena& arena,
        const Poll& poll)
-      : shrink_(rule.shrink), poll_(poll) {
+      : shrink_(rule.shrink),
+        least_ratio_(image.measure ? image.measure->least_ratio : shrink_ / (1 - shrink_)),
+        areas_(image.measure ? image.measure->areas : nullptr),
+        poll_(poll) {
     const bool is_flat = size <= kMostWithoutLevels;
     if (!is_flat) Sorter<T>(image, rule, rows, size, arena).sort();
     const uint32_t slots = round_up(size, is_flat ? W : kLeaf);
@@ -83,9 +86,9 @@ class Tree {
       if (Rescore && pack_count_ * W <= kMostForGuessing) return search_few(slot, visit);
       flat_best_ = visit_packs(0, pack_count_, visit);
     } else if (Rescore && top_ == 0) {
-      search_leaves(Extent<T>::of(box(slot), shrink_), visit);
+      search_leaves(extent_at(slot), visit);
     } else {
-      search_levels<Rescore>(Extent<T>::of(box(slot), shrink_), visit);
+      search_levels<Rescore>(extent_at(slot), visit);
     }
   }
 
@@ -114,6 +117,16 @@ class Tree {
   static uint32_t round_up(uint32_t n, uint32_t step) { return (n + step - 1) / step * step; }
   static Span children(uint32_t entry) { return {entry * kFanOut, (entry + 1) * kFanOut}; }
 
+  // No IoU is above the ratio of the areas.
+  CROWDNMS_INLINE Extent<T> extent_of(const Boxes<T>& boxes, V area) const {
+    return {boxes.core(shrink_), area * least_ratio_, area};
+  }
+
+  CROWDNMS_INLINE Extent<T> extent_at(uint32_t slot) const {
+    const Boxes<T> own = box(slot);
+    return extent_of(own, areas_ ? splat(packs_[slot / W].area[slot % W]) : own.area());
+  }
+
   void fill_packs(const Image<T> image, const Rule rule, const uint32_t* rows, uint32_t size) {
     V best = splat(kClosed);
     for (Pack<T>*pack = packs_, *end = pack + pack_count_; pack < end; ++pack, rows += W) {
@@ -122,7 +135,7 @@ class Tree {
       V score = max(read_scores(image, row_of), splat(kClosed));
       score = select(iota<V>() < T(int32_t(size)), score, splat(kClosed));
       pack->boxes = read_boxes(image, rule, row_of);
-      pack->score = score, pack->area = pack->boxes.area();
+      pack->score = score, pack->area = areas_ ? gather(areas_, row_of) : pack->boxes.area();
       pack->row = __builtin_convertvector(load<Vec<int32_t, W>>(rows), V);
       best = max(best, score), size -= W;
     }
@@ -138,7 +151,7 @@ class Tree {
       Extent<T> hull = Extent<T>::none();
       V best = splat(kClosed);
       for (uint32_t i = 0; i < kPacks; ++i, ++pack)
-        hull = hull.join(Extent<T>::of(pack->boxes, shrink_)), best = max(best, pack->score);
+        hull = hull.join(extent_of(pack->boxes, pack->area)), best = max(best, pack->score);
       leaves.hulls[leaf / W].set_to_hull(leaf % W, hull);
       leaves.best[leaf] = highest(best)[0];
     }
@@ -328,6 +341,8 @@ class Tree {
   }
 
   T shrink_;
+  T least_ratio_;   // the gate, less its slack
+  const T* areas_;  // by row, if they are not the boxes' own
   const Poll& poll_;
   Pack<T>* packs_;
   uint32_t pack_count_;

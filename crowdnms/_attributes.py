@@ -16,6 +16,7 @@ def crowd_attributes(
     iou_threshold: float = 0.5,
     *,
     classes: Numbers | None = None,
+    angles: Numbers | None = None,
     box_format: BoxFormat = "xyxy",
 ) -> tuple[Like, Like, Like]:
     """Return the training targets (density, count, nearby) of labelled boxes, [N, 4] or [B, N, 4].
@@ -23,12 +24,14 @@ def crowd_attributes(
     `density` is a box's highest IoU with another of its class, `count` the number that reach
     `iou_threshold`, and `nearby` the `encode_nearby` of the one it overlaps most (the lowest index
     on a tie). All are floats, and 0 for a box that touches no other. Pad a batch with zeros.
+    `angles` are as in `greedy_nms`; `nearby` ignores them.
 
     Do not give it a detector's candidates: duplicates would count as neighbours, and be spared.
     """
     options = check_options("greedy", iou_threshold=iou_threshold, box_format=box_format)
     library = _dispatch.library_of(boxes)
-    shaped = shape_columns(library, Columns(boxes, None, classes=classes), options, False)
+    given = Columns(boxes, None, classes=classes, angles=angles)
+    shaped = shape_columns(library, given, options, False)
     cast = cast_columns(library, shaped)
     result = _dispatch.describe(cast, options)
     if result is None:

@@ -32,17 +32,18 @@ def library_of(boxes: Any) -> Library:
 
 
 def run(
-    setting: Setting, boxes: Any, scores: Any, density: Any, count: Any, nearby: Any, classes: Any
-) -> NMSResult[Any]:
+    setting: Setting, boxes: Any, scores: Any, density: Any, count: Any, nearby: Any, classes: Any,
+    angles: Any = None,
+) -> NMSResult[Any]:  # fmt: skip
     if type(boxes) is not ndarray and is_traced(boxes):
         import crowdnms.ops as ops
 
-        columns = Columns(boxes, scores, density, count, nearby, classes)
+        columns = Columns(boxes, scores, density, count, nearby, classes, angles)
         return NMSResult(*ops.record(setting[0], columns, name_options(setting)))
     # C++ takes the usual forms of input as they are, and refuses the rest.
-    if result := suppress_as_given(setting, boxes, scores, density, count, nearby, classes):
+    if result := suppress_as_given(setting, boxes, scores, density, count, nearby, classes, angles):
         return result
-    columns = _new_tuple(Columns, (boxes, scores, density, count, nearby, classes))
+    columns = _new_tuple(Columns, (boxes, scores, density, count, nearby, classes, angles, None))
     return _new_tuple(NMSResult, _backend_of(boxes).suppress(columns, _core.options_of(setting)))
 
 
@@ -52,7 +53,7 @@ def detect(setting: Setting, columns: Columns, labelling: Labelling) -> Detected
 
         return Detected(*ops.record(setting[0], columns, name_options(setting), labelling))
     options = _core.options_of(setting)
-    result = options.direct and _core.detect(options.plan, *columns[:5], *labelling)
+    result = options.direct and _core.detect(options.plan, *columns, *labelling)
     result = result or _backend_of(columns.boxes).detect(columns, options, labelling)
     return _new_tuple(Detected, result)
 

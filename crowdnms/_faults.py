@@ -4,14 +4,15 @@ import functools
 import math
 import operator
 from collections.abc import Iterator
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 
-from ._arrays import Array, Library
+from . import _core
+from ._arrays import NUMPY, Array, Library
 from ._geometry import sides, to_xyxy
 from ._inputs import Columns, cast_columns, not_whole
-from ._options import BOX_FORMATS, HARD, Rule
+from ._options import BOX_FORMATS, HARD, Rule, real_number
 
 NEEDS_PROBABILITIES = "{} needs scores of at least 0. Apply a sigmoid to logits"
 
@@ -19,7 +20,7 @@ NEEDS_PROBABILITIES = "{} needs scores of at least 0. Apply a sigmoid to logits"
 def _faults(library: Library, shaped: Columns, rule: Rule) -> Iterator[tuple[str, Array, str]]:
     """Yield (a column's name, its bad rows, what is wrong with them)."""
     xp = library.xp
-    cast = cast_columns(library, shaped._replace(classes=None))
+    cast = cast_columns(library, shaped._replace(classes=None, thresholds=None))
     dtype = str(cast.boxes.dtype).removeprefix("torch.")
     for name, column in cast._asdict().items():
         if column is not None:
@@ -39,12 +40,22 @@ def _faults(library: Library, shaped: Columns, rule: Rule) -> Iterator[tuple[str
         yield "scores", cast.scores < 0, NEEDS_PROBABILITIES.format("rescoring")
     if cast.density is not None:
         yield "density", cast.density > 1, "a density is an IoU, so it is at most 1"
+    if cast.angles is not None:
+        cause = f"an angle is in radians, within ±{_core.MAX_ANGLE}. For degrees, use np.radians"
+        yield "angles", abs(cast.angles) > _core.MAX_ANGLE, cause
     if shaped.classes is not None and library.kind(shaped.classes) == "f":
         yield (
             "classes",
             not_whole(library, shaped.classes),
             "labels must be whole numbers within int64",
         )
+
+
+def check_thresholds(thresholds: Any, rule: Rule) -> None:
+    """postprocess's, for each class, on the host. The rule has the lowest one allowed."""
+    values = NUMPY.convert("score_threshold", thresholds)
+    for label in np.flatnonzero(~(values >= rule.score_floor))[:1]:
+        real_number(f"score_threshold[{label}]", values[label].item(), rule.score_floor)
 
 
 def bad_rows(library: Library, shaped: Columns, rule: Rule) -> Array:

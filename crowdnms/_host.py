@@ -4,7 +4,7 @@ import numpy as np
 
 from . import _core, reference
 from ._arrays import NUMPY, Array
-from ._faults import NEEDS_PROBABILITIES, bad_rows, raise_bad_value
+from ._faults import NEEDS_PROBABILITIES, bad_rows, check_thresholds, raise_bad_value
 from ._geometry import to_xyxy
 from ._inputs import (
     Columns,
@@ -56,8 +56,10 @@ def detect(given: Columns, options: Options, labelling: Labelling) -> tuple[Arra
     """postprocess's boxes, scores, labels and anchors."""
     head = shape_head(NUMPY, given, options)
     dtype = arithmetic_dtype(NUMPY, head.boxes, head.scores)
+    if head.thresholds is not None:
+        check_thresholds(head.thresholds, options.rules[8])
     if options.direct:
-        cast = [NUMPY.cast(c, dtype) if isinstance(c, np.ndarray) else c for c in head[:5]]
+        cast = [NUMPY.cast(c, dtype) if isinstance(c, np.ndarray) else c for c in head]
         if result := _core.detect(options.plan, *cast, *labelling):
             return result
     return _detect_in_steps(head, dtype, labelling, options)
@@ -68,14 +70,16 @@ def _detect_in_steps(
 ) -> tuple[Array, ...]:
     """The reference's way, which also words the error for what C++ has refused."""
     rule, scores = options.rules[dtype().itemsize], NUMPY.cast(head.scores, dtype)
-    anchors, labels, scores = _candidates(scores, rule.score_floor, labelling.multi_label)
+    floors = rule.score_floor if head.thresholds is None else NUMPY.cast(head.thresholds, dtype)
+    anchors, labels, scores = _candidates(scores, floors, labelling.multi_label)
     images = (np.arange(len(anchors))[:, None],) if anchors.ndim == 2 else ()
     each_class = (labels,) if head.boxes.ndim > head.scores.ndim else ()
     boxes = NUMPY.cast(head.boxes[(*images, anchors, *each_class)], dtype)
-    attributes = {name: getattr(head, name) for name in options.attributes}
+    attributes = {name: getattr(head, name) for name in (*options.attributes, "angles")}
     attributes |= {n: c[(*images, anchors)] for n, c in attributes.items() if np.ndim(c)}
     classes = None if labelling.class_agnostic else labels
-    chosen = Columns(boxes, scores, classes=classes, **attributes)
+    thresholds = None if head.thresholds is None else head.thresholds[labels]
+    chosen = Columns(boxes, scores, classes=classes, thresholds=thresholds, **attributes)
     rows, scores = suppress(chosen, options, anchors)
 
     box_format = BOX_FORMATS[rule.box_format]
@@ -92,9 +96,9 @@ def _detect_in_steps(
     return padded[0], scores, padded[1], padded[2]
 
 
-def _candidates(scores: Array, floor: float, multi_label: bool) -> tuple[Array, ...]:
-    """The (anchors, labels, scores) above `floor`, or NaN. A batch is padded with score -inf."""
-    passes = ~(scores <= floor)
+def _candidates(scores: Array, floors: Array, multi_label: bool) -> tuple[Array, ...]:
+    """The (anchors, labels, scores) above `floors`, or NaN. A batch is padded with score -inf."""
+    passes = ~(scores <= floors)
     if not multi_label:  # argmax takes a NaN for the best
         passes &= np.arange(scores.shape[-1]) == scores.argmax(axis=-1)[..., None]
     counts = passes.sum(axis=(-2, -1))
@@ -108,7 +112,7 @@ def _candidates(scores: Array, floor: float, multi_label: bool) -> tuple[Array, 
 
 
 def describe(cast: Columns, options: Options) -> tuple[Array, Array, Array] | None:
-    return _core.describe(options.plan, cast.boxes, cast.classes)
+    return _core.describe(options.plan, cast.boxes, cast.classes, cast.angles)
 
 
 def merge(given: Columns, options: Options, mode: str) -> tuple[Array, ...]:

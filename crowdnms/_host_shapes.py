@@ -111,7 +111,7 @@ def suppress_shapes(
     if options.backend == "reference":
         result = _by_reference(name, array, pose, cast._replace(boxes=cast.boxes.copy()), options)
     else:
-        result = _core.suppress_shapes(options.plan, array, *pose, *cast)
+        result = _core.suppress_shapes(options.plan, array, *pose, *cast[:6])
     if result is not None:
         return result
     for argument, values, is_bad, allowed in _faults(name, array, pose[0], cast.scores):

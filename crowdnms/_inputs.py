@@ -19,6 +19,8 @@ class Columns(NamedTuple):
     count: Array = None
     nearby: Array = None
     classes: Array = None
+    angles: Array = None
+    thresholds: Array = None  # postprocess's: [C] beside a head's scores, then one for each row
 
 
 def arithmetic_dtype(library: Library, boxes: Array, scores: Array = None) -> Any:
@@ -89,7 +91,9 @@ def shape_column(
 def _shape_attributes(
     library: Library, given: Columns, options: Options, rows: tuple[int, ...]
 ) -> dict[str, Array]:
-    return {n: shape_column(library, n, getattr(given, n), rows) for n in options.attributes}
+    """And the angles."""
+    names = options.attributes if given.angles is None else (*options.attributes, "angles")
+    return {name: shape_column(library, name, getattr(given, name), rows) for name in names}
 
 
 def shape_columns(
@@ -105,7 +109,7 @@ def shape_columns(
     if classes is not None:
         classes = shape_column(library, options.classes_name, classes, rows)
     _check_padding(rows, options.max_detections)
-    return Columns(boxes, scores, classes=classes, **attributes)
+    return Columns(boxes, scores, classes=classes, thresholds=given.thresholds, **attributes)
 
 
 def shape_head(library: Library, given: Columns, options: Options) -> Columns:
@@ -134,7 +138,16 @@ def shape_head(library: Library, given: Columns, options: Options) -> Columns:
         wanted = f"[{', '.join(map(str, rows))}, C]"
         raise ValueError(f"scores must have shape {wanted} to match boxes, got {list(given_shape)}")
     _check_padding(rows, options.max_detections)
-    return Columns(boxes, scores, **_shape_attributes(library, given, options, rows))
+    thresholds = given.thresholds
+    if thresholds is not None:
+        thresholds = library.convert("score_threshold", thresholds)
+        if tuple(thresholds.shape) != (scores.shape[-1],) or library.kind(thresholds) == "b":
+            raise ValueError(
+                f"score_threshold must be a number, or {scores.shape[-1]} numbers, one for each "
+                f"class; got {thresholds.dtype} of shape {list(thresholds.shape)}"
+            )
+    attributes = _shape_attributes(library, given, options, rows)
+    return Columns(boxes, scores, thresholds=thresholds, **attributes)
 
 
 def not_whole(library: Library, classes: Array) -> Array:
@@ -165,5 +178,6 @@ def cast_columns(library: Library, shaped: Columns) -> Columns:
             spoiled = xp.where(not_whole(library, classes)[..., None], math.nan, boxes)
             boxes = library.cast(spoiled, dtype)
         classes = library.cast(classes, xp.int64)
-    attributes = map(cast_attribute, (shaped.density, shaped.count, shaped.nearby))
-    return Columns(boxes, scores, *attributes)._replace(classes=classes)
+    density, count, nearby = map(cast_attribute, (shaped.density, shaped.count, shaped.nearby))
+    angles, thresholds = cast_attribute(shaped.angles), cast_attribute(shaped.thresholds)
+    return Columns(boxes, scores, density, count, nearby, classes, angles, thresholds)

@@ -29,6 +29,7 @@ def greedy_nms(
     score_threshold: float | None = None,
     max_detections: int | None = None,
     classes: Numbers | None = None,
+    angles: Numbers | None = None,
     box_format: BoxFormat = "xyxy",
     backend: Backend = None,
     check_values: bool = True,
@@ -46,6 +47,8 @@ def greedy_nms(
         score_threshold: A box stays while its current score is above this.
         max_detections: Stop after so many kept boxes per image.
         classes: Integer labels, shaped like `scores`. Only equal labels interact.
+        angles: In radians, shaped like `scores`. Each box is turned about its centre, +x towards
+            +y, which is clockwise on a screen. NOH-NMS takes none.
         box_format: The layout of `boxes`, in continuous coordinates.
         backend: By default Triton for GPU tensors, else C++.
         check_values: If False, a row with a bad value is padding instead of an error.
@@ -60,7 +63,7 @@ def greedy_nms(
         "greedy", iou_threshold, score_threshold, max_detections, box_format, backend, check_values,
         metric,
     )  # fmt: skip
-    return run(setting, boxes, scores, None, None, None, classes)
+    return run(setting, boxes, scores, None, None, None, classes, angles)
 
 
 def soft_nms(
@@ -74,6 +77,7 @@ def soft_nms(
     score_threshold: float | None = 0.001,
     max_detections: int | None = None,
     classes: Numbers | None = None,
+    angles: Numbers | None = None,
     box_format: BoxFormat = "xyxy",
     backend: Backend = None,
     check_values: bool = True,
@@ -89,7 +93,7 @@ def soft_nms(
         "soft", iou_threshold, score_threshold, max_detections, box_format, backend, check_values,
         sigma, metric, decay,
     )  # fmt: skip
-    return run(setting, boxes, scores, None, None, None, classes)
+    return run(setting, boxes, scores, None, None, None, classes, angles)
 
 
 def adaptive_nms(
@@ -103,6 +107,7 @@ def adaptive_nms(
     score_threshold: float | None = None,
     max_detections: int | None = None,
     classes: Numbers | None = None,
+    angles: Numbers | None = None,
     box_format: BoxFormat = "xyxy",
     backend: Backend = None,
     check_values: bool = True,
@@ -116,7 +121,7 @@ def adaptive_nms(
         "adaptive", iou_threshold, score_threshold, max_detections, box_format, backend,
         check_values, sigma, decay,
     )  # fmt: skip
-    return run(setting, boxes, scores, density, None, None, classes)
+    return run(setting, boxes, scores, density, None, None, classes, angles)
 
 
 def noh_nms(
@@ -171,6 +176,7 @@ def ma_nms(
     score_threshold: float | None = 0.001,
     max_detections: int | None = None,
     classes: Numbers | None = None,
+    angles: Numbers | None = None,
     box_format: BoxFormat = "xyxy",
     backend: Backend = None,
     check_values: bool = True,
@@ -192,7 +198,7 @@ def ma_nms(
         "ma", iou_threshold, score_threshold, max_detections, box_format, backend, check_values,
         c1, c2, c3, weak_suppression,
     )  # fmt: skip
-    return run(setting, boxes, scores, density, count, None, classes)
+    return run(setting, boxes, scores, density, count, None, classes, angles)
 
 
 def nms(boxes: Like | Lists, scores: Numbers, iou_threshold: float) -> Like:
@@ -236,6 +242,8 @@ def setting_of(method: str, columns: Columns, options: dict[str, Any]) -> Settin
         column = getattr(columns, name)
         if (column is None) == (name in wanted):
             raise TypeError(f"method {method!r} {'needs' if column is None else 'takes no'} {name}")
+    if method == "noh" and columns.angles is not None:
+        raise TypeError("method 'noh' takes no angles, since `nearby` describes an upright box")
     for name in options:
         if name not in defaults:
             raise TypeError(f"method {method!r} takes no {name}")

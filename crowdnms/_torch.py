@@ -10,6 +10,7 @@ from torch import Tensor
 
 from . import _core, _host, _host_shapes
 from ._arrays import NUMPY, Array, Library, check_tensor, is_traced, to_numpy
+from ._faults import check_thresholds
 from ._gpu import has_kernels, launch
 from ._inputs import Columns, arithmetic_dtype, fill_constant, shape_columns, shape_head
 from ._options import HARD, METRICS, Labelling, Options
@@ -87,7 +88,8 @@ def _copy_together(tensors: Sequence[Tensor], device: torch.device) -> list[Tens
 def _on_host(function: Callable[..., Any], given: Columns, options: Options, *more: Any) -> Any:
     """Call a function of `_host` on tensors, by way of copies unless they are on the CPU."""
     device, is_cuda = given.boxes.device, given.boxes.is_cuda
-    columns = dict(zip((*Columns._fields[:-1], options.classes_name), given, strict=True))
+    names = {"classes": options.classes_name, "thresholds": "score_threshold"}
+    columns = {names.get(field, field): each for field, each in given._asdict().items()}
     tensors = {name: each for name, each in columns.items() if isinstance(each, Tensor)}
     for name, tensor in tensors.items():
         check_tensor(name, tensor, device)
@@ -105,7 +107,7 @@ def _on_host(function: Callable[..., Any], given: Columns, options: Options, *mo
 def _is_usual(given: Columns, options: Options) -> bool:
     """Whether the kernels can take these as they are. The full checks would take three times as
     long, and they word the error."""
-    boxes, classes = given.boxes, given.classes
+    boxes = given.boxes
     shape, device = boxes.shape, boxes.device
     is_one_image = len(shape) == 2 and shape[1] == 4 and shape[0] <= _core.MAX_BOXES
     if not is_one_image or boxes.dtype not in _FLOATS:
@@ -114,8 +116,10 @@ def _is_usual(given: Columns, options: Options) -> bool:
     wanted = [(boxes, shape), (given.scores, rows)]
     for name in options.attributes:
         wanted.append((getattr(given, name), shape if name == "nearby" else rows))
-    if classes is not None:
-        wanted.append((classes, rows))
+    if given.classes is not None:
+        wanted.append((given.classes, rows))
+    if given.angles is not None:
+        wanted.append((given.angles, rows))
     for column, own_shape in wanted:
         if type(column) is not Tensor or column.shape != own_shape or column.device != device:
             return False
@@ -170,6 +174,8 @@ def detect(given: Columns, options: Options, labelling: Labelling) -> tuple[Tens
         return _on_host(_host.detect, given, options, labelling)
     columns, dtype = _for_kernels(shape_head, given, options)
     scores, rule, cap = columns.scores, options.rules[dtype.itemsize], options.max_detections
+    if given.thresholds is not None and not isinstance(given.thresholds, Tensor):
+        check_thresholds(given.thresholds, rule)  # the kernels check only those that they use
     if _is_sequential(options) and scores.numel() <= _MOST_SCORES_TO_COPY:
         may_wait = scores.ndim == 2 or rule.check_values or cap is None
         if may_wait and math.prod(scores.shape[:-2]) == 1:
@@ -209,6 +215,7 @@ def _mask_overlaps(masks: Tensor, metric: str) -> Tensor:
     return shared / (own.minimum(other) if metric == "ios" else own + other - shared).clamp(min=1)
 
 
+@torch.compiler.disable
 def suppress_shapes(shapes: dict[str, Any], given: Columns, options: Options) -> tuple[Tensor, ...]:
     name, first = next(iter(shapes.items()))
     _refuse_tracing(f"NMS on {name}")

@@ -35,11 +35,8 @@ _OPTIONS = (
     "str box_format, str? backend, bool check_values, str decay, float[] parameters"
 )
 _NUMBERS = int, float, torch.SymInt, torch.SymFloat  # torch 2.9 cannot trace a union
-_SUPPRESS = f"({_COLUMNS}, Tensor? classes, {_OPTIONS}) -> (Tensor, Tensor)"
-_DETECT = (
-    f"({_COLUMNS}, bool multi_label, bool class_agnostic, {_OPTIONS}) "
-    "-> (Tensor, Tensor, Tensor, Tensor)"
-)
+_SUPPRESS = f"{_COLUMNS}, Tensor? classes, {_OPTIONS}"
+_DETECT = f"{_COLUMNS}, bool multi_label, bool class_agnostic, {_OPTIONS}"
 
 
 def _read_call(
@@ -49,6 +46,8 @@ def _read_call(
     extra: Tensor | None,
     method: str,
     parameters: list[float],
+    angles: Tensor | None = None,
+    thresholds: Tensor | None = None,
     **given: Any,
 ) -> tuple[Columns, Options]:
     """All checks happen inside an operator, where they put no guard on a dynamic shape."""
@@ -59,7 +58,8 @@ def _read_call(
     if given["decay"] != "gaussian":  # the first exports could hold a sigma that nothing reads
         given.pop("sigma", None)
     attributes = dict(zip(facts.attributes, (density, extra), strict=False))
-    return Columns(boxes, scores, **attributes), check_options(method, **given)
+    columns = Columns(boxes, scores, angles=angles, thresholds=thresholds, **attributes)
+    return columns, check_options(method, **given)
 
 
 def _suppress(classes: Tensor | None, **call: Any) -> tuple[Tensor, ...]:
@@ -125,8 +125,11 @@ def _define(name: str, schema: str, real: Callable[..., Any], fake: Callable[...
         torch.library.impl(own, "Autograd", torch.library.fallthrough_kernel)
 
 
-_define("crowdnms::suppress", _SUPPRESS, _suppress, _fake_suppress)
-_define("crowdnms::detect", _DETECT, _detect, _fake_detect)
+for _suffix, _more in (("", ""), ("_extended", ", Tensor? angles, Tensor? thresholds")):
+    _schema = f"({_SUPPRESS}{_more}) -> (Tensor, Tensor)"
+    _define(f"crowdnms::suppress{_suffix}", _schema, _suppress, _fake_suppress)
+    _schema = f"({_DETECT}{_more}) -> (Tensor, Tensor, Tensor, Tensor)"
+    _define(f"crowdnms::detect{_suffix}", _schema, _detect, _fake_detect)
 _register_namedtuple(NMSResult, serialized_type_name="crowdnms.NMSResult")
 _register_namedtuple(Detected, serialized_type_name="crowdnms.Detected")
 
@@ -183,7 +186,8 @@ def record(
     if "sigma" in own:
         check_sigma_is_read(given["decay"], own["sigma"])
 
-    boxes, scores, density, count, nearby, classes = [_as_tensor(c, columns.boxes) for c in columns]
+    tensors = [_as_tensor(column, columns.boxes) for column in columns]
+    boxes, scores, density, count, nearby, classes, angles, thresholds = tensors
     call = {
         name: value for name, value in given.items() if name not in WITH_DROP_IN[method].options
     }
@@ -196,6 +200,9 @@ def record(
     else:
         name, is_fixed = "detect", scores.ndim == 3 and given["max_detections"] is not None
         call.update(multi_label=labelling.multi_label, class_agnostic=labelling.class_agnostic)
+    if angles is not None or thresholds is not None:
+        name += "_extended"
+        call.update(angles=angles, thresholds=thresholds)
     never_waits = is_fixed and not given["check_values"] and given["backend"] in (None, "triton")
     if never_waits and _has_kernels(columns.boxes.device):
         name += "_without_waiting"

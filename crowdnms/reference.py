@@ -6,6 +6,8 @@ N_m = max(N_t, M's density). docs/rules.md says where the rules depart from the 
 """
 
 import dataclasses
+import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +19,39 @@ from ._geometry import area, encode, intersection, to_xyxy
 
 def overlap(inter: Array, areas: Array, m: int, metric: str) -> Array:
     return inter / (np.minimum(areas[m], areas) if metric == "ios" else (areas[m] + areas) - inter)
+
+
+def _clipped_area(corners: list[complex], half_w: float, half_h: float) -> float:
+    """Of a convex polygon, within the upright box around 0. Each pass cuts at one side."""
+    for side in (half_w, half_h, half_w, half_h):
+        clipped = []
+        for p, q in zip(corners, corners[1:] + corners[:1], strict=True):
+            if p.real <= side:
+                clipped.append(p)
+            if (p.real <= side) != (q.real <= side):
+                crossing = p + (q - p) * ((side - p.real) / (q.real - p.real))
+                clipped.append(complex(side, crossing.imag))
+        corners = [1j * p for p in clipped]
+    spokes = [p - corners[0] for p in corners]
+    return sum((p.conjugate() * q).imag for p, q in itertools.pairwise(spokes)) / 2
+
+
+def rotated_overlaps(boxes: Array, angles: Array, box_format: str, metric: str, m: int) -> Array:
+    """By clipping, in float64. A point is the complex number x + yj."""
+    points, sizes = boxes.astype(float, order="C").view(complex).T
+    sizes = sizes - points if box_format == "xyxy" else sizes
+    centres = (points - points[m]) + (0 if box_format == "cxcywh" else (sizes - sizes[m]) / 2)
+    areas, inter = sizes.real * sizes.imag, np.zeros(len(boxes))
+    is_near = (abs(centres) < (abs(sizes) + abs(sizes[m])) / 2) & (areas > 0) & (areas[m] > 0)
+    centres *= np.exp(-1j * float(angles[m]))  # into M's own frame
+    turns = np.exp(1j * (angles.astype(float) - float(angles[m])))
+    for i in np.flatnonzero(is_near):
+        half = sizes[i] / 2
+        corners = centres[i] + turns[i] * np.array(
+            [half, -half.conjugate(), -half, half.conjugate()]
+        )
+        inter[i] = _clipped_area(corners.tolist(), sizes[m].real / 2, sizes[m].imag / 2)
+    return overlap(inter, areas, m, metric).clip(max=1).astype(boxes.dtype)
 
 
 def mask_overlaps(masks: Array, metric: str, dtype: Any, m: int) -> Array:
@@ -44,6 +79,8 @@ class Suppression:
     count: Array = None
     nearby: Array = None
     classes: Array = None
+    angles: Array = None
+    thresholds: Array = None  # for each box, in place of `score_threshold`
     _: dataclasses.KW_ONLY
     iou_threshold: float
     score_threshold: float | None
@@ -63,6 +100,9 @@ class Suppression:
 
     def __post_init__(self) -> None:
         self.rounded = self.boxes.dtype.type
+        if self.angles is not None:
+            given = self.boxes, self.angles, self.box_format, self.metric
+            self.overlaps_of = functools.partial(rotated_overlaps, *given)
         self.boxes = to_xyxy(self.boxes, self.box_format)
         self.scores = self.scores.copy()
         self.count = None if self.count is None else self.count.copy()
@@ -70,6 +110,7 @@ class Suppression:
         self.removes = self.method in ("greedy", "drop_in", "adaptive") and self.decay == "hard"
         lowest = -np.inf if self.removes else 0
         self.floor = self.rounded(lowest if self.score_threshold is None else self.score_threshold)
+        self.floor = self.floor if self.thresholds is None else self.thresholds
 
     def keep(self, m: int) -> Array:
         """Keep box m, lower the score of each open box that it hits, and return their mask."""
@@ -136,7 +177,8 @@ def suppress(method: str, *, max_detections: int | None, **given: Any) -> tuple[
     with np.errstate(all="ignore"):  # padding may hold anything, and 0 / 0 is never a hit
         loop = Suppression(method, **given)
         while len(rows) != max_detections and (loop.scores > loop.floor).any():
-            m = int(np.argmax(loop.scores))  # the lowest index on a tie
+            open_scores = np.where(loop.scores > loop.floor, loop.scores, -np.inf)
+            m = int(np.argmax(open_scores))  # the lowest index on a tie
             rows.append(m)
             scores.append(loop.scores[m])
             loop.keep(m)

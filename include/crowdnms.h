@@ -92,6 +92,17 @@ CROWDNMS_API crowdnms_result crowdnms_suppress_f64(const crowdnms_image_f64* ima
                                                    const crowdnms_options* options,
                                                    int64_t* indices, double* scores);
 
+// The same, with each box turned about its centre by angles[row] radians, +x towards +y. An angle
+// is within 6.3 either way. NOH-NMS takes none.
+CROWDNMS_API crowdnms_result crowdnms_suppress_rotated(const crowdnms_image* image,
+                                                       const float* angles,
+                                                       const crowdnms_options* options,
+                                                       int64_t* indices, float* scores);
+CROWDNMS_API crowdnms_result crowdnms_suppress_rotated_f64(const crowdnms_image_f64* image,
+                                                           const double* angles,
+                                                           const crowdnms_options* options,
+                                                           int64_t* indices, double* scores);
+
 #ifdef __cplusplus
 }
 #endif

@@ -51,6 +51,10 @@ class Job:
     class_bits: int = 0
     label_mask: int = 0
 
+    @property
+    def is_rotated(self) -> bool:
+        return self.columns.angles is not None
+
 
 def _launch(kernel: Any, size: int, block: int, images: int, warps: int, arguments: Any) -> None:
     """One program for each `block` of each image, and at least one."""
@@ -82,7 +86,7 @@ def _strides(column: Tensor | None, is_batch: bool) -> tuple[int, ...]:
 
 def _link(job: Job, max_neighbours: int, hulls: Tensor | None = None) -> Tensor:
     """Returns the scratch memory."""
-    boxes, scores, density, count, nearby, classes = job.columns
+    boxes, scores, density, count, nearby, classes, angles, thresholds = job.columns
     extra, is_batch, size = count if nearby is None else nearby, job.is_batch, job.size
     box_image, box_row, box_side = _strides(boxes, is_batch)
     box_class = boxes.stride(2) if boxes.ndim == 4 else 0
@@ -90,12 +94,14 @@ def _link(job: Job, max_neighbours: int, hulls: Tensor | None = None) -> Tensor:
     density_image, density_row, _ = _strides(density, is_batch)
     extra_image, extra_row, extra_side = _strides(extra, is_batch)
     class_image, class_row, _ = _strides(classes, is_batch)
+    angle_image, angle_row, _ = _strides(angles, is_batch)
     words = work.words_for(job.images, size, max_neighbours, job.dtype)
     memory = boxes.new_empty(words, dtype=torch.int32)
     arguments = (
         boxes, box_image, box_row, box_side, box_class, scores, score_image, score_row, score_class,
         density, density_image, density_row, extra, extra_image, extra_row, extra_side,
-        classes, class_image, class_row, job.picks, job.class_bits, job.label_mask, hulls, memory,
+        classes, class_image, class_row, angles, angle_image, angle_row, thresholds,
+        job.picks, job.class_bits, job.label_mask, hulls, memory,
         size, max_neighbours, job.dtype is torch.float64, tuning.rows, tuning.scan, tuning.fan,
     )  # fmt: skip
     _launch(link, size, tuning.rows, job.images, _WARPS, arguments + job.rule)
@@ -108,7 +114,7 @@ def _link_by_place(job: Job, max_neighbours: int) -> Tensor:
     unsorted = _link(job, 0)
     keys = unsorted.new_empty((images, size), dtype=torch.int64)
     cores = unsorted.new_empty((images, size, 4), dtype=torch.float32)
-    arguments = unsorted, size, keys, cores, job.dtype is torch.float64, scan
+    arguments = unsorted, size, keys, cores, job.is_rotated, job.dtype is torch.float64, scan
     _launch(locate, size, scan, images, _WARPS, arguments)
     order = keys.argsort(dim=1, stable=True)  # unused slots stay last
     cores = cores.gather(1, order[..., None].expand(-1, -1, 4))
@@ -132,11 +138,12 @@ def _suppress_part(job: Job, max_neighbours: int, outputs: Outputs) -> Tensor:
     limit = min(width, size)
     sweeps, budget = tuning.sweeps_for(rule, images, job.likely, limit)
     chunk = tuning.chunk // 2 if is_double else tuning.chunk  # or it would run out of registers
+    is_rotated = job.is_rotated
     arguments: tuple[Any, ...]
     for number in range(sweeps):
         arguments = (
             memory, size, max_neighbours, number % 2, budget if number == sweeps - 1 else -1, limit,
-            rule.kind, is_double, tuning.tile, chunk,
+            rule.kind, is_rotated, is_double, tuning.tile, chunk,
         )  # fmt: skip
         _launch(sweep, size, tuning.tile, images, tuning.warps, arguments)
     ranking, block = None, tuning.rows
@@ -170,7 +177,8 @@ def _in_parts(run: Any, job: Job, outputs: Outputs, *more: Any) -> Tensor:
     counters = []
     for first in range(0, job.images, step):
         part, images = slice(first, first + step), min(step, job.images - first)
-        columns, picks = Columns._make(_cut(job.columns, part)), _cut([job.picks], part)[0]
+        columns = Columns._make(_cut(job.columns, part))._replace(thresholds=job.columns.thresholds)
+        picks = _cut([job.picks], part)[0]
         own_job = dataclasses.replace(job, columns=columns, picks=picks, images=images)
         memory = run(own_job, max_neighbours, _cut(outputs, part), *more)
         counters.append(memory[: images * work.STATUS_WORDS].clone())
@@ -201,27 +209,19 @@ def _pick(columns: Columns, room: int, rule: Rule, dtype: torch.dtype, labelling
     """The job of postprocess's candidates, of which the first `room` are listed."""
     scores = columns.scores
     *batch, anchors, classes = scores.shape
-    images, bits, strides = (
-        math.prod(batch),
-        (classes - 1).bit_length(),
-        _strides(scores, bool(batch)),
-    )
+    images, bits = math.prod(batch), (classes - 1).bit_length()
+    strides = _strides(scores, bool(batch))
     picks = scores.new_zeros((images, 1 + room), dtype=torch.int32)
     adjacent = 1 if strides[1] == 1 else 2 if strides[2] == 1 else 0
     for first in range(0, images, _MOST_IMAGES):
         own_scores, own_picks = (scores[first:], picks[first:]) if first else (scores, picks)
         arguments = (
-            own_scores, *strides, anchors, classes, bits, rule.score_floor, own_picks, room,
-            dtype is torch.float64, labelling.multi_label, adjacent, tuning.tile, tuning.chunk,
+            own_scores, *strides, anchors, classes, bits, rule.score_floor, columns.thresholds,
+            own_picks, room, dtype is torch.float64, labelling.multi_label, adjacent,
+            tuning.tile, tuning.chunk,
         )  # fmt: skip
-        _launch(
-            pick_candidates,
-            anchors,
-            tuning.tile,
-            min(images - first, _MOST_IMAGES),
-            _WARPS,
-            arguments,
-        )
+        own_images = min(images - first, _MOST_IMAGES)
+        _launch(pick_candidates, anchors, tuning.tile, own_images, _WARPS, arguments)
     label_mask = 0 if labelling.class_agnostic else (1 << bits) - 1
     return Job(columns, rule, dtype, bool(batch), images, room, room, picks, bits, label_mask)
 
@@ -235,6 +235,8 @@ def detect(
         raise ValueError(
             f"scores has {anchors:,} × {classes:,} values an image, too many for a GPU"
         )
+    if columns.thresholds is not None:
+        columns = columns._replace(thresholds=columns.thresholds.contiguous())
     has_fixed_width = bool(batch) and cap is not None
     never_waits = has_fixed_width and not rule.check_values
     most = anchors * classes if labelling.multi_label else anchors
@@ -271,7 +273,7 @@ def _describe_part(job: Job, max_neighbours: int, outputs: Outputs, gate: float)
     is_sorted = tuning.sorts(job.columns.boxes, job.images, job.size)
     memory = (_link_by_place if is_sorted else _link)(job, max_neighbours)
     arguments = (
-        memory, job.size, max_neighbours, gate, *outputs,
+        memory, job.size, max_neighbours, gate, *outputs, job.is_rotated,
         job.dtype is torch.float64, tuning.tile, tuning.chunk,
     )  # fmt: skip
     _launch(write_attributes, job.size, tuning.tile, job.images, tuning.warps, arguments)

@@ -10,26 +10,27 @@ import triton.language as tl
 
 from crowdnms._options import Rule
 
+from .basics import INF, Block, Box, Pointer
 from .reading import Column, Source, read_slot
+from .rotated import core_of
 from .rules import (
     HARD,
-    INF,
     NOH,
-    Block,
-    Box,
     Candidate,
-    Pointer,
     anywhere,
     load_rule,
     may_hit,
     round_rule,
     store_rule,
+    to_centre,
 )
 from .work import Work, candidate_at, list_of, load4, progress_of, store4, work_of
 
 
 @triton.jit
-def _extent_of(own: Candidate, takes_part: Block, rule: Rule) -> tuple[Box, Box]:
+def _extent_of(
+    own: Candidate, takes_part: Block, rule: Rule, ROTATED: tl.constexpr
+) -> tuple[Box, Box]:
     """The low and high ends of three intervals. Boxes reach the gate only if all three meet.
 
     Two are the core, as in cpp/boxes.hpp, moved aside by class. The third is of areas, and keeps
@@ -37,10 +38,15 @@ def _extent_of(own: Candidate, takes_part: Block, rule: Rule) -> tuple[Box, Box]
     """
     x1, y1, x2, y2 = own.box
     w, h = x2 - x1, y2 - y1
+    if ROTATED:
+        w, h = 2 * own.rectangle[2], 2 * own.rectangle[3]
     margin = tl.where(tl.minimum(tl.minimum(w, h), w * h) > 1e-24, rule.shrink, 0.0)
+    core = x1 + margin * w, y1 + margin * h, x2 - margin * w, y2 - margin * h
+    if ROTATED:
+        core = core_of(own.rectangle, margin, to_centre(rule))
     dx, dy = ((own.label & 15) << 12).to(tl.float32), ((own.label & 240) << 8).to(tl.float32)
-    left, top = (x1 + margin * w).to(tl.float32) + dx, (y1 + margin * h).to(tl.float32) + dy
-    right, bottom = (x2 - margin * w).to(tl.float32) + dx, (y2 - margin * h).to(tl.float32) + dy
+    left, top = core[0].to(tl.float32) + dx, core[1].to(tl.float32) + dy
+    right, bottom = core[2].to(tl.float32) + dx, core[3].to(tl.float32) + dy
     matters = takes_part & (w * h > 0)
     least = tl.where(matters, w * h * (margin + margin * margin), 0.0).to(tl.float32)
     return (left, top, least), (right, bottom, tl.where(matters, w * h, -1.0).to(tl.float32))
@@ -94,6 +100,7 @@ def _list_near(
     is_open: Block,
     rule: Rule,
     KIND: tl.constexpr,
+    ROTATED: tl.constexpr,
     SCAN: tl.constexpr,
     FAN: tl.constexpr,
 ) -> tuple[Block, Block, Block]:
@@ -101,7 +108,7 @@ def _list_near(
     [ROWS, 1] slots, and the range that holds them all."""
     used, lane = source.used, tl.arange(0, SCAN)[None, :]
     runs, groups = tl.cdiv(used, SCAN), tl.cdiv(used, SCAN * FAN)
-    low, high = _extent_of(own, is_open, rule)
+    low, high = _extent_of(own, is_open, rule, ROTATED)
     core, matters = (low[0], low[1], high[0], high[1]), high[2] >= 0
     run_hulls, group_hulls = hulls, hulls
     if hulls is not None:  # [B, groups × FAN + groups, 4]
@@ -120,7 +127,9 @@ def _list_near(
                 first = (first_run + _lowest_bit(near_runs)) * SCAN
                 start, end = tl.minimum(start, first), tl.minimum(first + SCAN, used)
                 other = read_slot(source, first + lane, rule, KIND)[0]
-                other_low, other_high = _extent_of(other, other.score > rule.score_floor, rule)
+                other_low, other_high = _extent_of(
+                    other, other.score > rule.score_floor, rule, ROTATED
+                )
                 bits |= tl.where(_meet(low, high, other_low, other_high), near_runs & -near_runs, 0)
                 near_runs &= near_runs - 1
             bits = tl.where(matters, bits, 0)
@@ -139,14 +148,23 @@ def _list_near(
 _STRIDES = [
     *("box_image", "box_row", "box_side", "box_class", "score_image", "score_row", "score_class"),
     *("density_image", "density_row", "extra_image", "extra_row", "extra_side"),
-    *("class_image", "class_row"),
+    *("class_image", "class_row", "angle_image", "angle_row"),
 ]
 
 
 # A new size, stride or slice must compile nothing.
 @triton.jit(
     do_not_specialize=[*_STRIDES, "class_bits", "label_mask", "size"],
-    do_not_specialize_on_alignment=["boxes", "scores", "density", "extra", "classes", "picks"],
+    do_not_specialize_on_alignment=[
+        "boxes",
+        "scores",
+        "density",
+        "extra",
+        "classes",
+        "angles",
+        "thresholds",
+        "picks",
+    ],
 )
 def link(
     # Each of the caller's arrays, with its strides.
@@ -155,6 +173,7 @@ def link(
     density: Pointer, density_image: Block, density_row: Block,
     extra: Pointer, extra_image: Block, extra_row: Block, extra_side: Block,
     classes: Pointer, class_image: Block, class_row: Block,
+    angles: Pointer, angle_image: Block, angle_row: Block, thresholds: Pointer,
     picks: Pointer, class_bits: Block, label_mask: Block,
     hulls: Pointer, memory: Pointer, size: Block, max_neighbours: Block,
     IS_DOUBLE: tl.constexpr, ROWS: tl.constexpr, SCAN: tl.constexpr, FAN: tl.constexpr,
@@ -166,6 +185,7 @@ def link(
     c1: tl.float64, c2: tl.float64, c3: tl.float64,
 ) -> None:  # fmt: skip
     """Fills Work for ROWS slots. With `max_neighbours` of 0 it only reads them, for `locate`."""
+    ROTATED: tl.constexpr = angles is not None
     given = Rule(
         0, box_format, metric, adaptive_gate, allow_inverted, check_values, gate, shrink,
         score_floor, decay, sigma, density_threshold, nearby_spread, rescue_weight, c1, c2, c3,
@@ -180,6 +200,8 @@ def link(
         Column(density, image * density_image, density_row, 0, 0),
         Column(extra, image * extra_image, extra_row, 0, extra_side),
         Column(classes, image * class_image, class_row, 0, 0),
+        Column(angles, image * angle_image, angle_row, 0, 0),
+        Column(thresholds, 0, 0, 1, 0),
         rows, class_bits, label_mask, tl.minimum(found, size),
     )  # fmt: skip
     if tl.program_id(0) == 0:
@@ -195,14 +217,16 @@ def link(
     length, start = tl.zeros_like(slot), tl.zeros_like(size)
     if anywhere(is_open) & (max_neighbours > 0):
         near, start, end = _list_near(
-            source, size, hulls, work, slot, own, is_open, rule, KIND, SCAN, FAN
+            source, size, hulls, work, slot, own, is_open, rule, KIND, ROTATED, SCAN, FAN
         )
         tl.debug_barrier()
         stored = tl.where(near <= max_neighbours, near, 0)
         for first in range(0, tl.max(stored), SCAN // ROWS):  # keep only the true hitters
             place = first + tl.arange(0, SCAN // ROWS)[None, :]
             other = tl.load(list_of(work, slot) + place, mask=place < stored, other=size)
-            hits = may_hit(read_slot(source, other, rule, KIND)[0], own, rule, KIND).to(tl.int32)
+            hits = may_hit(read_slot(source, other, rule, KIND)[0], own, rule, KIND, ROTATED).to(
+                tl.int32
+            )
             tl.debug_barrier()
             tl.store(list_of(work, slot) + length + tl.cumsum(hits, 1) - 1, other, mask=hits != 0)
             length += tl.sum(hits, 1)[:, None]
@@ -224,11 +248,16 @@ def link(
     signed_score = tl.where(wins, -signed_score, signed_score)
     tl.store(now.signed_scores + slot, signed_score, mask=present)
     if KIND != HARD:
+        tl.store(work.thresholds + slot, own.threshold, mask=present)
         tl.store(work.first_states + slot, state, mask=present)
         tl.store(now.states + slot, state, mask=present)
         tl.store(now.last_hitters + slot, -1, mask=present)
     if KIND == NOH:
         store4(work.nearby, slot, own_nearby, present)
+    if ROTATED:
+        store4(work.rectangles, slot, own.rectangle, present)
+        tl.store(work.turns + 2 * slot, own.rectangle[4], mask=present)
+        tl.store(work.turns + 2 * slot + 1, own.rectangle[5], mask=present)
 
 
 @triton.jit
@@ -248,6 +277,7 @@ def locate(
     size: Block,
     keys: Pointer,
     cores: Pointer,
+    ROTATED: tl.constexpr,
     IS_DOUBLE: tl.constexpr,
     SCAN: tl.constexpr,
 ) -> None:
@@ -258,8 +288,8 @@ def locate(
     """
     work = work_of(memory, size, 0, IS_DOUBLE)
     slot = tl.program_id(0) * SCAN + tl.arange(0, SCAN)
-    own = candidate_at(work, slot, slot < size)
-    low, high = _extent_of(own, own.score > -INF, load_rule(work.rule))
+    own = candidate_at(work, slot, slot < size, ROTATED)
+    low, high = _extent_of(own, own.score > -INF, load_rule(work.rule), ROTATED)
     x1, y1, x2, y2, matters = low[0], low[1], high[0], high[1], high[2] >= 0
     longest = tl.where(matters, tl.maximum(own.box[2] - own.box[0], own.box[3] - own.box[1]), 1.0)
     band = tl.floor(tl.log2(tl.minimum(tl.maximum(longest, 1e-30), 1e30).to(tl.float32)) / 3)

@@ -5,22 +5,14 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from crowdnms import _core
 from crowdnms._options import Rule
 
-from .rules import (
-    CXCYWH,
-    HARD,
-    INF,
-    MA,
-    NOH,
-    XYXY,
-    Block,
-    Box,
-    Candidate,
-    Pointer,
-    anywhere,
-    area,
-)
+from .basics import INF, Block, Box, Pointer
+from .rotated import cos_and_sin
+from .rules import CXCYWH, HARD, MA, NOH, XYXY, Candidate, anywhere, area
+
+MAX_ANGLE = tl.constexpr(_core.MAX_ANGLE)
 
 
 class Column(NamedTuple):
@@ -39,6 +31,8 @@ class Source(NamedTuple):
     density: Column
     extra: Column  # MA's count or NOH's nearby
     classes: Column
+    angles: Column
+    thresholds: Column  # postprocess's, by class
     picks: Pointer  # each slot's row. With None, a slot is a row
     class_bits: Block
     label_mask: Block  # the bits of a row that are its label
@@ -81,6 +75,15 @@ def _corners(raw: Box, rule: Rule) -> Box:
 
 
 @triton.jit
+def _rectangle(raw: Box, angle: Block, rule: Rule) -> Box:
+    is_corner = tl.where(rule.box_format == XYXY, 1.0, 0.0)
+    half_w = tl.maximum(raw[2] - is_corner * raw[0], 0.0) * 0.5
+    half_h = tl.maximum(raw[3] - is_corner * raw[1], 0.0) * 0.5
+    cos, sin = cos_and_sin(angle)
+    return raw[0], raw[1], half_w, half_h, cos, sin
+
+
+@triton.jit
 def read_slot(
     source: Source, slot: Block, rule: Rule, KIND: tl.constexpr
 ) -> tuple[Candidate, Block, Box, Block]:
@@ -114,7 +117,16 @@ def read_slot(
             wide = number.to(tl.float64)
             good &= (tl.floor(wide) == wide) & (wide >= -(2.0**63)) & (wide < 2.0**63)
         label = number.to(tl.int64)
-    return Candidate(box, score, density, label, row), state, nearby, ~good & (score != -INF)
+    threshold, rectangle = zero + rule.score_floor, box
+    if source.thresholds.pointer is not None:
+        threshold = _load(source.thresholds, anchor, column, 0, present).to(score.dtype)
+        good &= threshold >= rule.score_floor
+    if source.angles.pointer is not None:
+        angle = _load(source.angles, anchor, 0, 0, present).to(score.dtype)
+        good &= tl.abs(angle) <= tl.full((), MAX_ANGLE, score.dtype)
+        rectangle = _rectangle(raw, tl.where(good, angle, 0.0), rule)
+    candidate = Candidate(box, score, density, label, row, threshold, rectangle)
+    return candidate, state, nearby, ~good & (score != -INF)
 
 
 @triton.jit
@@ -126,11 +138,21 @@ def _append(picks: Pointer, room: Block, row: Block, passes: Block) -> None:
         tl.store(picks + place, row, mask=passes & (place <= room))
 
 
+@triton.jit
+def _passes(score: Block, label: Block, floor: Block, thresholds: Pointer) -> Block:
+    """A bad score or threshold passes, so that it gets reported."""
+    if thresholds is None:
+        return score > floor
+    else:
+        own = tl.load(thresholds + label, mask=score > -INF, other=0).to(score.dtype)
+        return (score > -INF) & ((score > own) | (score == INF) | ~(own >= floor))
+
+
 @triton.jit(
     do_not_specialize=[
         "image_stride", "anchor_stride", "class_stride", "anchors", "classes", "class_bits", "room"
     ],
-    do_not_specialize_on_alignment=["scores"],
+    do_not_specialize_on_alignment=["scores", "thresholds"],
 )  # fmt: skip
 def pick_candidates(
     scores: Pointer,
@@ -141,6 +163,7 @@ def pick_candidates(
     classes: Block,
     class_bits: Block,
     threshold: tl.float64,
+    thresholds: Pointer,
     picks: Pointer,
     room: Block,
     IS_DOUBLE: tl.constexpr,
@@ -153,10 +176,8 @@ def pick_candidates(
 
     ADJACENT is the axis of `scores`, 1 or 2, whose stride is 1, if there is one.
     """
-    image, anchor = (
-        tl.program_id(1).to(tl.int64),
-        tl.program_id(0) * ANCHORS + tl.arange(0, ANCHORS),
-    )
+    image = tl.program_id(1).to(tl.int64)
+    anchor = tl.program_id(0) * ANCHORS + tl.arange(0, ANCHORS)
     floor = tl.full((), threshold, tl.float64 if IS_DOUBLE else tl.float32)
     anchor_step = 1 if ADJACENT == 1 else anchor_stride.to(tl.int64)
     class_step = 1 if ADJACENT == 2 else class_stride.to(tl.int64)
@@ -171,10 +192,11 @@ def pick_candidates(
         # A NaN wins its anchor, so that it gets reported.
         score = tl.where(present, tl.where(score == score, score, INF), -INF)
         if MULTI_LABEL:
-            _append(own_picks, room, tl.ravel(first_row[:, None] + label), tl.ravel(score > floor))
+            passes = _passes(score, label + tl.zeros_like(best_label), floor, thresholds)
+            _append(own_picks, room, tl.ravel(first_row[:, None] + label), tl.ravel(passes))
         else:
             best_label, best = tl.where(score > best, label, best_label), tl.maximum(best, score)
     if not MULTI_LABEL:
         top = tl.max(best, 1)
         top_label = tl.min(tl.where(best == top[:, None], best_label, classes), 1)
-        _append(own_picks, room, first_row + top_label, top > floor)
+        _append(own_picks, room, first_row + top_label, _passes(top, top_label, floor, thresholds))

@@ -3,16 +3,8 @@
 import triton
 import triton.language as tl
 
-from .rules import (
-    DECAY,
-    INF,
-    Block,
-    Pointer,
-    anywhere,
-    load_rule,
-    overlap,
-    precedes,
-)
+from .basics import INF, Block, Pointer
+from .rules import DECAY, anywhere, load_rule, overlap, precedes
 from .sweeps import best_of
 from .work import candidate_at, hitters_of, load4, store4, work_of
 
@@ -81,6 +73,7 @@ def write_attributes(
     densities: Pointer,
     counts: Pointer,
     partners: Pointer,
+    ROTATED: tl.constexpr,
     IS_DOUBLE: tl.constexpr,
     TILE: tl.constexpr,
     CHUNK: tl.constexpr,
@@ -91,12 +84,15 @@ def write_attributes(
     rule, slot = load_rule(work.rule), tl.program_id(0) * TILE + tl.arange(0, TILE)
     row = tl.load(work.rows + slot, mask=slot < size, other=0)
     length = tl.load(work.lengths + slot, mask=slot < size, other=0)
-    box, longest = load4(work.boxes, slot[:, None], slot[:, None] < size), tl.max(length, 0)
+    own, longest = (
+        candidate_at(work, slot[:, None], slot[:, None] < size, ROTATED),
+        tl.max(length, 0),
+    )
     density, count, partner = tl.zeros((TILE,), rule.gate.dtype), tl.zeros_like(row), row
     for first in range(0, longest, CHUNK):
-        at, touches = hitters_of(work, slot, length, longest, first, rule, DECAY, CHUNK)
-        other = candidate_at(work, at, touches)
-        u, _ = overlap(box, other.box, rule)
+        at, touches = hitters_of(work, slot, length, longest, first, rule, DECAY, ROTATED, CHUNK)
+        other = candidate_at(work, at, touches, ROTATED)
+        u, _ = overlap(own, other, rule, ROTATED)
         count += tl.sum((touches & (u >= tl.full((), gate, u.dtype))).to(tl.int32), 1)
         most, most_row, _ = best_of(u, other.row, other.row)
         closer = (most > 0) & precedes(most, most_row, density, partner)

@@ -4,7 +4,7 @@ A box is a tuple (x1, y1, x2, y2) of scalars or blocks. `state` is the one numbe
 for a box: MA's count, or 1 if NOH rescued it.
 """
 
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -12,17 +12,13 @@ import triton.language as tl
 from crowdnms import _options
 from crowdnms._options import Rule
 
-# A kernel's annotations may name only Triton's own types and named tuples.
-Block: TypeAlias = tl.tensor  # a scalar, or a block of values
-Pointer: TypeAlias = tl.tensor  # None for an array that the call does not have
-Box: TypeAlias = tl.tuple
+from .basics import INF, Block, Box, Pointer, divide
+from .rotated import shared_area
 
 HARD, DECAY, NOH, MA = map(tl.constexpr, (_options.HARD, _options.DECAY, _options.NOH, _options.MA))
 LINEAR, GAUSSIAN = (tl.constexpr(_options.DECAYS.index(name)) for name in ("linear", "gaussian"))
 XYXY, CXCYWH = (tl.constexpr(_options.BOX_FORMATS.index(name)) for name in ("xyxy", "cxcywh"))
 IOS = tl.constexpr(_options.METRICS.index("ios"))
-INF = tl.constexpr(float("inf"))
-DIVISION_FLUSHES = tl.constexpr(triton.__version__.startswith("3.5."))  # subnormals, in div_rn
 RULE_NUMBERS = tl.constexpr(len(Rule._fields) - 1)  # all but the kind
 
 
@@ -34,6 +30,8 @@ class Candidate(NamedTuple):
     density: Block
     label: Block
     row: Block  # breaks ties: the row in the caller's arrays, or postprocess's anchor and class
+    threshold: Block  # of its score
+    rectangle: Box  # as in rotated.py, if the call has angles
 
 
 @triton.jit
@@ -72,27 +70,31 @@ def precedes(score: Block, row: Block, other_score: Block, other_row: Block) -> 
 
 
 @triton.jit
-def divide(a: Block, b: Block) -> Block:
-    """Correctly rounded, which `/` is not for float32."""
-    a, b = tl.broadcast(a, b)
-    if a.dtype == tl.float32 and not DIVISION_FLUSHES:
-        return tl.div_rn(a, b)
-    else:
-        return (a.to(tl.float64) / b.to(tl.float64)).to(a.dtype)
-
-
-@triton.jit
 def area(box: Box) -> Block:
     return (box[2] - box[0]) * (box[3] - box[1])
 
 
 @triton.jit
-def overlap(a: Box, b: Box, rule: Rule) -> tuple[Block, Block]:
+def to_centre(rule: Rule) -> Block:
+    """From a rectangle's (x, y), in half sides."""
+    return tl.where(rule.box_format == CXCYWH, 0.0, 1.0)
+
+
+@triton.jit
+def overlap(
+    own: Candidate, other: Candidate, rule: Rule, ROTATED: tl.constexpr
+) -> tuple[Block, Block]:
     """u, and whether the boxes share any area. Launch with enable_fp_fusion=False."""
-    width = tl.maximum(tl.minimum(a[2], b[2]) - tl.maximum(a[0], b[0]), 0.0)
-    height = tl.maximum(tl.minimum(a[3], b[3]) - tl.maximum(a[1], b[1]), 0.0)
-    inter = width * height
-    whole = tl.where(rule.metric == IOS, tl.minimum(area(a), area(b)), (area(a) + area(b)) - inter)
+    if ROTATED:
+        a, b = own.rectangle, other.rectangle
+        inter = shared_area(a, b, to_centre(rule))
+        area_a, area_b = 4 * (a[2] * a[3]), 4 * (b[2] * b[3])
+    else:
+        a, b = own.box, other.box
+        width = tl.maximum(tl.minimum(a[2], b[2]) - tl.maximum(a[0], b[0]), 0.0)
+        height = tl.maximum(tl.minimum(a[3], b[3]) - tl.maximum(a[1], b[1]), 0.0)
+        inter, area_a, area_b = width * height, area(a), area(b)
+    whole = tl.where(rule.metric == IOS, tl.minimum(area_a, area_b), (area_a + area_b) - inter)
     # A zero would send the division down its slow path, and many pairs share nothing.
     shares = inter > 0
     ratio = divide(tl.where(shares, inter, 1.0), tl.where(shares, whole, 1.0))
@@ -100,17 +102,21 @@ def overlap(a: Box, b: Box, rule: Rule) -> tuple[Block, Block]:
 
 
 @triton.jit
-def _hit(kept: Candidate, other: Candidate, rule: Rule) -> tuple[Block, Block]:
+def _hit(
+    kept: Candidate, other: Candidate, rule: Rule, ROTATED: tl.constexpr
+) -> tuple[Block, Block]:
     """u, and whether `kept` hits `other`."""
-    u, shares = overlap(kept.box, other.box, rule)
+    u, shares = overlap(kept, other, rule, ROTATED)
     gate = tl.where(rule.adaptive_gate != 0, tl.maximum(rule.gate, kept.density), rule.gate)
     return u, shares & (u >= gate) & (kept.label == other.label)
 
 
 @triton.jit
-def may_hit(hitter: Candidate, own: Candidate, rule: Rule, KIND: tl.constexpr) -> Block:
+def may_hit(
+    hitter: Candidate, own: Candidate, rule: Rule, KIND: tl.constexpr, ROTATED: tl.constexpr
+) -> Block:
     """Whether `hitter` hits `own` if it is kept first. In a hard run that order is known."""
-    hits = _hit(hitter, own, rule)[1] & (hitter.score > rule.score_floor)
+    hits = _hit(hitter, own, rule, ROTATED)[1] & (hitter.score > rule.score_floor)
     if KIND == HARD:
         return hits & precedes(hitter.score, hitter.row, own.score, own.row)
     else:
@@ -152,13 +158,14 @@ def apply_hit(
     exposed: Block,
     rule: Rule,
     KIND: tl.constexpr,
+    ROTATED: tl.constexpr,
 ) -> tuple[Block, Block]:
     """The score and state of each `exposed` box once `kept` is kept; -inf if it is dropped.
 
     `kept`, with its `nearby`, is one box for all or one for each. The sweeps are exact only
     because no weight is above 1.
     """
-    u, hit = _hit(kept, own, rule)
+    u, hit = _hit(kept, own, rule, ROTATED)
     hit &= exposed
     if KIND == HARD:
         return tl.where(hit, -INF, score), state
@@ -180,5 +187,5 @@ def apply_hit(
         else:
             weight = _decay(u, rule)
         lowered = score * weight
-        lowered = tl.where(lowered > rule.score_floor, lowered, -INF)
+        lowered = tl.where(lowered > own.threshold, lowered, -INF)
         return tl.where(hit, lowered, score), state

@@ -11,16 +11,8 @@ import triton.language as tl
 
 from crowdnms._options import Rule
 
-from .rules import (
-    HARD,
-    INF,
-    Block,
-    Pointer,
-    anywhere,
-    apply_hit,
-    load_rule,
-    precedes,
-)
+from .basics import INF, Block, Pointer
+from .rules import HARD, anywhere, apply_hit, load_rule, precedes
 from .work import Progress, Work, candidate_at, hitters_of, load4, progress_of, work_of
 
 
@@ -42,6 +34,7 @@ def _next_hitter(
     wanted: Block,
     rule: Rule,
     KIND: tl.constexpr,
+    ROTATED: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> tuple[Block, Block, Block, Block]:
     """The (score, row, slot) of the best hitter after `last`, with score 0 if there is none, and
@@ -53,7 +46,7 @@ def _next_hitter(
     best = tl.zeros((slot.shape[0], CHUNK), last_score.dtype)
     best_row, best_slot = tl.zeros(best.shape, tl.int32), tl.zeros(best.shape, tl.int32)
     for first in range(0, longest, CHUNK):
-        hitter, present = hitters_of(work, slot, length, longest, first, rule, KIND, CHUNK)
+        hitter, present = hitters_of(work, slot, length, longest, first, rule, KIND, ROTATED, CHUNK)
         score = tl.abs(tl.load(now.signed_scores + hitter, mask=present, other=0.0))
         row = tl.load(work.rows + hitter, mask=present, other=0)
         sooner = precedes(last_score[:, None], last_row[:, None], score, row)
@@ -73,6 +66,7 @@ def _advance(
     present: Block,
     rule: Rule,
     KIND: tl.constexpr,
+    ROTATED: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> tuple[Block, Block]:
     """Takes some slots as far as `now` allows, and writes them to `then`, which may be `now`.
@@ -80,14 +74,16 @@ def _advance(
     Returns their signed_scores, and the effort in chunks.
     """
     signed_score = tl.load(now.signed_scores + slot, mask=present, other=0.0)
-    was_open, own = signed_score > 0, candidate_at(work, slot, present)
+    was_open, own = signed_score > 0, candidate_at(work, slot, present, ROTATED)
     if KIND == HARD:  # the order of hits does not matter
         length = tl.load(work.lengths + slot, mask=present, other=0)
         length = tl.where(was_open, length, 0)
         longest = tl.max(length, 0)
         verdict = tl.zeros((slot.shape[0], CHUNK), tl.int32)  # 2: a hitter is kept; 1: one is open
         for first in range(0, longest, CHUNK):
-            hitter, is_hitter = hitters_of(work, slot, length, longest, first, rule, KIND, CHUNK)
+            hitter, is_hitter = hitters_of(
+                work, slot, length, longest, first, rule, KIND, ROTATED, CHUNK
+            )
             other = tl.load(now.signed_scores + hitter, mask=is_hitter, other=0.0)
             verdict = tl.maximum(verdict, tl.where(other < 0, 2, (other > 0).to(tl.int32)))
         worst = tl.max(verdict, 1)
@@ -101,20 +97,25 @@ def _advance(
         last = tl.load(now.last_hitters + slot, mask=present, other=-1)
         moving, effort = was_open, 1
         while anywhere(moving):
-            score, row, by, longest = _next_hitter(work, now, slot, last, moving, rule, KIND, CHUNK)
+            score, row, by, longest = _next_hitter(
+                work, now, slot, last, moving, rule, KIND, ROTATED, CHUNK
+            )
             wins = moving & precedes(signed_score, own.row, score, row)
             signed_score, moving = tl.where(wins, -signed_score, signed_score), moving & ~wins
             effort += 2 + 2 * longest // CHUNK
             if anywhere(moving):
-                kept, nearby = candidate_at(work, by, moving), load4(work.nearby, by, moving)
+                kept, nearby = (
+                    candidate_at(work, by, moving, ROTATED),
+                    load4(work.nearby, by, moving),
+                )
                 kept_state = tl.load(now.states + by, mask=moving, other=0.0)
                 # A hitter that is about to be kept counts as kept, which halves the sweeps.
                 unsure = tl.load(now.signed_scores + by, mask=moving, other=0.0) > 0
                 its_last = tl.load(now.last_hitters + by, mask=moving, other=-1)
-                rival = _next_hitter(work, now, by, its_last, unsure, rule, KIND, CHUNK)
+                rival = _next_hitter(work, now, by, its_last, unsure, rule, KIND, ROTATED, CHUNK)
                 moving &= precedes(score, row, rival[0], rival[1])
                 signed_score, state = apply_hit(
-                    kept, kept_state, nearby, own, signed_score, state, moving, rule, KIND
+                    kept, kept_state, nearby, own, signed_score, state, moving, rule, KIND, ROTATED
                 )
                 signed_score = tl.where(signed_score == -INF, 0.0, signed_score)
                 last, moving = tl.where(moving, by, last), moving & (signed_score > 0)
@@ -129,7 +130,13 @@ def _advance(
 
 @triton.jit
 def _sequential_loop(
-    work: Work, now: Progress, limit: Block, rule: Rule, KIND: tl.constexpr, BLOCK: tl.constexpr
+    work: Work,
+    now: Progress,
+    limit: Block,
+    rule: Rule,
+    KIND: tl.constexpr,
+    ROTATED: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
     """Starts again, one pick at a time, without the boxes that are known to be dropped."""
     count, lane = tl.load(work.survived), tl.arange(0, BLOCK)
@@ -147,7 +154,10 @@ def _sequential_loop(
     pick = tl.full((), -1, tl.int32)
     while limit > 0:
         tl.debug_barrier()
-        kept, nearby = candidate_at(work, pick, pick >= 0), load4(work.nearby, pick, pick >= 0)
+        kept, nearby = (
+            candidate_at(work, pick, pick >= 0, ROTATED),
+            load4(work.nearby, pick, pick >= 0),
+        )
         kept_state = tl.load(now.states + pick, mask=pick >= 0, other=0.0)
         best, best_row, best_slot = tl.full((BLOCK,), -INF, kept.score.dtype), lane, lane
         for first in range(0, count, BLOCK):
@@ -155,10 +165,10 @@ def _sequential_loop(
             slot = tl.load(work.survivors + first + lane, mask=present, other=0)
             before = tl.load(scores + slot, mask=present, other=-INF)
             state = tl.load(now.states + slot, mask=present, other=0.0)
-            own, is_open = candidate_at(work, slot, present), before > -INF
+            own, is_open = candidate_at(work, slot, present, ROTATED), before > -INF
             score = tl.where(slot == pick, -INF, before)
             score, state = apply_hit(
-                kept, kept_state, nearby, own, score, state, score > -INF, rule, KIND
+                kept, kept_state, nearby, own, score, state, score > -INF, rule, KIND, ROTATED
             )
             tl.debug_barrier()
             tl.store(scores + slot, score, mask=is_open)
@@ -189,9 +199,8 @@ def _list_survivors(work: Work, now: Progress, BLOCK: tl.constexpr) -> Block:
         slot = first + tl.arange(0, BLOCK)
         signed_score = tl.load(now.signed_scores + slot, mask=slot < used, other=0.0)
         length = tl.load(work.lengths + slot, mask=slot < used, other=0)
-        ones = (signed_score > 0).to(tl.int32) << 16 | (signed_score != 0).to(
-            tl.int32
-        )  # two sums in one
+        is_open, survives = (signed_score > 0).to(tl.int32), (signed_score != 0).to(tl.int32)
+        ones = is_open << 16 | survives  # two sums in one
         before, total = tl.cumsum(ones, 0) - ones, tl.sum(ones, 0)
         tl.store(work.open_slots + opened + (before >> 16), slot, mask=signed_score > 0)
         tl.store(work.survivors + survived + (before & 65535), slot, mask=signed_score != 0)
@@ -212,6 +221,7 @@ def _finish(
     limit: Block,
     rule: Rule,
     KIND: tl.constexpr,
+    ROTATED: tl.constexpr,
     TILE: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> None:
@@ -220,7 +230,9 @@ def _finish(
     while (left > 0) & (budget > 0):
         place = first + tl.arange(0, TILE)
         slot = tl.load(work.open_slots + place, mask=place < left, other=0)
-        signed_score, effort = _advance(work, now, now, slot, place < left, rule, KIND, CHUNK)
+        signed_score, effort = _advance(
+            work, now, now, slot, place < left, rule, KIND, ROTATED, CHUNK
+        )
         ones = (signed_score > 0).to(tl.int32)
         tl.store(work.open_slots + waiting + tl.cumsum(ones, 0) - 1, slot, mask=signed_score > 0)
         first, waiting, budget = first + TILE, waiting + tl.sum(ones, 0), budget - effort
@@ -228,7 +240,7 @@ def _finish(
             left, first, waiting = waiting, tl.zeros_like(left), tl.zeros_like(left)
         tl.debug_barrier()
     if left > 0:
-        _sequential_loop(work, now, limit, rule, KIND, TILE * CHUNK // 2)
+        _sequential_loop(work, now, limit, rule, KIND, ROTATED, TILE * CHUNK // 2)
 
 
 @triton.jit(do_not_specialize=["size", "copy", "budget", "limit"])
@@ -240,6 +252,7 @@ def sweep(
     budget: Block,
     limit: Block,
     KIND: tl.constexpr,
+    ROTATED: tl.constexpr,
     IS_DOUBLE: tl.constexpr,
     TILE: tl.constexpr,
     CHUNK: tl.constexpr,
@@ -248,8 +261,8 @@ def sweep(
     work = work_of(memory, size, max_neighbours, IS_DOUBLE)
     rule, now, then = load_rule(work.rule), progress_of(work, copy), progress_of(work, 1 - copy)
     slot = tl.program_id(0) * TILE + tl.arange(0, TILE)
-    _advance(work, now, then, slot, slot < tl.load(work.used), rule, KIND, CHUNK)
+    _advance(work, now, then, slot, slot < tl.load(work.used), rule, KIND, ROTATED, CHUNK)
     if budget >= 0:  # noqa: SIM102  `and` would evaluate both
         if _is_last_to_leave(work):
             left = _list_survivors(work, then, 2 * TILE * CHUNK)
-            _finish(work, then, left, budget, limit, rule, KIND, TILE, CHUNK)
+            _finish(work, then, left, budget, limit, rule, KIND, ROTATED, TILE, CHUNK)

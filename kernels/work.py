@@ -12,19 +12,18 @@ from torch import Tensor
 
 from crowdnms._options import Rule
 
-from .rules import Block, Box, Candidate, Pointer, may_hit
+from .basics import Block, Box, Pointer
+from .rules import Candidate, may_hit
 
 # The memory holds each image's counters, then the rule, then each image's columns and lists.
-STATUS_WORDS, _RULE_WORDS, _COLUMNS = 8, 32, 25  # a column has the arithmetic dtype's size
+STATUS_WORDS, _RULE_WORDS, _COLUMNS = 8, 32, 28  # a column has the arithmetic dtype's size
 STATUS, RULE, COLUMNS = map(tl.constexpr, (STATUS_WORDS, _RULE_WORDS, _COLUMNS))
 
 
 class Progress(NamedTuple):
     """What a sweep changes. Whole-GPU sweeps read one copy and write the other."""
 
-    signed_scores: (
-        Pointer  # [slots] 0 if dropped; else the score (1 in a hard run), negated if kept
-    )
+    signed_scores: Pointer  # [slots] 0 if dropped, else the score (or 1), negated once kept
     states: Pointer  # [slots] as in rules.py
     last_hitters: Pointer  # [slots] the slot whose hit came last, or -1
 
@@ -39,12 +38,15 @@ class Work(NamedTuple):
     used: Pointer  # the number of slots in use
     found: Pointer  # the number of candidates, which may be more than there are slots
     rule: Pointer
-    rows: Pointer  # [slots], like the four below: a Candidate's fields
+    rows: Pointer  # [slots], like the five below: a Candidate's fields
     boxes: Pointer
     scores: Pointer
     density: Pointer
     labels: Pointer
+    thresholds: Pointer
     nearby: Pointer  # [slots, 4]
+    rectangles: Pointer  # [slots, 4] the same memory, since NOH-NMS takes no angles
+    turns: Pointer  # [slots, 2] their cos and sin
     first_states: Pointer  # [slots]
     finals: Pointer  # [slots] the score that a box is kept with, else -inf
     open_slots: Pointer  # [slots]
@@ -109,6 +111,9 @@ def work_of(memory: Pointer, size: Block, max_neighbours: Block, IS_DOUBLE: tl.c
         density=first + 7 * slots,
         labels=(first + 8 * slots).to(tl.pointer_type(tl.int64)),
         nearby=first + 10 * slots,
+        rectangles=first + 10 * slots,
+        turns=first + 25 * slots,
+        thresholds=first + 27 * slots,
         open_slots=_ints(first + 14 * slots),
         lengths=_ints(first + 15 * slots),
         starts=_ints(first + 16 * slots),
@@ -145,14 +150,23 @@ def store4(table: Pointer, slot: Block, values: Box, mask: Block) -> None:
 
 
 @triton.jit
-def candidate_at(work: Work, slot: Block, mask: Block) -> Candidate:
+def candidate_at(work: Work, slot: Block, mask: Block, ROTATED: tl.constexpr) -> Candidate:
     """Where `mask` is false, a box without area."""
+    box = load4(work.boxes, slot, mask)
+    rectangle = box
+    if ROTATED:
+        x, y, half_w, half_h = load4(work.rectangles, slot, mask)
+        cos = tl.load(work.turns + 2 * slot, mask=mask, other=1.0)
+        sin = tl.load(work.turns + 2 * slot + 1, mask=mask, other=0.0)
+        rectangle = x, y, half_w, half_h, cos, sin
     return Candidate(
-        load4(work.boxes, slot, mask),
+        box,
         tl.load(work.scores + slot, mask=mask, other=0.0),
         tl.load(work.density + slot, mask=mask, other=0.0),
         tl.load(work.labels + slot, mask=mask, other=0),
         tl.load(work.rows + slot, mask=mask, other=0),
+        tl.load(work.thresholds + slot, mask=mask, other=0.0),
+        rectangle,
     )
 
 
@@ -170,6 +184,7 @@ def hitters_of(
     first: Block,
     rule: Rule,
     KIND: tl.constexpr,
+    ROTATED: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> tuple[Block, Block]:
     """[TILE, CHUNK]: entries `first` and on of each slot's list, and which of them are hitters."""
@@ -180,6 +195,9 @@ def hitters_of(
     present = place < length
     if longest > work.max_neighbours:
         hitter = tl.where(is_stored, hitter, tl.load(work.starts + slot, mask=~is_stored) + place)
-        own, present = candidate_at(work, slot, length > 0), present & (hitter < tl.load(work.used))
-        present &= may_hit(candidate_at(work, hitter, present), own, rule, KIND)
+        own, present = (
+            candidate_at(work, slot, length > 0, ROTATED),
+            present & (hitter < tl.load(work.used)),
+        )
+        present &= may_hit(candidate_at(work, hitter, present, ROTATED), own, rule, KIND, ROTATED)
     return hitter, present

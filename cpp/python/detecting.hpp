@@ -7,7 +7,7 @@
 namespace crowdnms {
 
 struct HeadColumns {
-  View boxes, scores, density, count, nearby;
+  View boxes, scores, density, count, nearby, angles;
 };
 
 template <class T>
@@ -61,8 +61,9 @@ const T* gather_rows(const Job<T>& job, const View& column, int width, int64_t i
 // Returns the number of detections, or kBadValue for all that Python must look into.
 template <class T>
 int64_t detect_image(const Job<T>& job, const HeadColumns& given, int64_t number,
-                     const std::vector<Candidate>& found, bool class_agnostic, int64_t cap,
-                     const Poll& poll, std::vector<Detection<T>>& detections) {
+                     const std::vector<Candidate>& found, const double* thresholds,
+                     bool class_agnostic, int64_t cap, const Poll& poll,
+                     std::vector<Detection<T>>& detections) {
   if (found.size() > kMaxBoxes) return kBadValue;
   Arena arena;
   Image<T> image = job.first;
@@ -73,13 +74,19 @@ int64_t detect_image(const Job<T>& job, const HeadColumns& given, int64_t number
   if (!gather(given.boxes, 4, image.boxes) ||
       (job.has_density() && !gather(given.density, 1, image.density)) ||
       (job.rule.kind == kMa && !gather(given.count, 1, image.count)) ||
-      (job.rule.kind == kNoh && !gather(given.nearby, 4, image.nearby)))
+      (job.rule.kind == kNoh && !gather(given.nearby, 4, image.nearby)) ||
+      (given.angles.ndim >= 0 && !gather(given.angles, 1, image.angles)))
     return kBadValue;
   T* scores = arena.take<T>(image.size);
   int64_t* labels = arena.take<int64_t>(image.size);
   for (uint32_t row = 0; row < image.size; ++row)
     scores[row] = found[row].score, labels[row] = found[row].label;
   image.scores = scores, image.classes = class_agnostic ? nullptr : labels;
+  if (thresholds) {
+    T* own = arena.take<T>(image.size);
+    for (uint32_t row = 0; row < image.size; ++row) own[row] = thresholds[found[row].label];
+    image.thresholds = own;
+  }
 
   const int64_t room = std::min<uint64_t>(image.size, cap);
   const Kept<T> kept{arena.take<int64_t>(room), arena.take<T>(room), room};
@@ -128,25 +135,43 @@ bool has_head_shapes(Job<T>& job, const HeadColumns& given) {
          (job.rule.kind != kNoh || job.matches(given.nearby, 4));
 }
 
+// From one for each class, or None. Nothing if one is out of range.
+template <class T>
+std::optional<Thresholds> read_thresholds(const Job<T>& job, py::handle given, int64_t classes) {
+  if (given.is_none()) return Thresholds{job.rule.score_floor, nullptr};
+  const View view(given, job.arena);
+  const T* values =
+      view.ndim == 1 && view.shape[0] == classes ? view.as<T>(classes, job.arena) : nullptr;
+  auto is_good = [&](T value) { return value >= job.rule.score_floor; };
+  if (!values || !std::all_of(values, values + classes, is_good)) return {};
+  double* by_class = job.arena.template take<double>(classes);
+  std::copy_n(values, classes, by_class);
+  return Thresholds{*std::min_element(values, values + classes), by_class};
+}
+
 inline py::object detect(const Plan& plan, py::handle boxes, py::handle scores, py::handle density,
-                         py::handle count, py::handle nearby, bool multi_label,
+                         py::handle count, py::handle nearby, py::handle /* classes */,
+                         py::handle angles, py::handle thresholds, bool multi_label,
                          bool class_agnostic) {
   constexpr int64_t kScoresWorthABox = 256, kScoresWorthAnAnchor = 64;
   Arena arena;
-  const HeadColumns given{
-      {boxes, arena}, {scores, arena}, {density, arena}, {count, arena}, {nearby, arena}};
+  const HeadColumns given{{boxes, arena}, {scores, arena}, {density, arena},
+                          {count, arena}, {nearby, arena}, {angles, arena}};
   auto run = [&](auto job) -> py::object {
     using T = std::decay_t<decltype(*job.first.boxes)>;
     const int64_t cap = plan.max_detections;
     if (!has_head_shapes(job, given) || job.pads_too_much(cap)) return py::none();
     const std::optional<Head> first = read_head(given.scores, job.batched);
-    if (!first) return py::none();
+    if (!first || !(angles.is_none() || job.matches(given.angles, 1))) return py::none();
+    const std::optional<Thresholds> floors = read_thresholds(job, thresholds, first->classes);
+    if (!floors) return py::none();
     std::vector<std::vector<Detection<T>>> images(job.images);
     auto task = [&](int64_t number, const Poll& poll) {
       Head head = *first;
       head.scores = given.scores.data + number * given.scores.strides[0];
-      const auto found = engines.load()->find_candidates(head, job.rule.score_floor, multi_label);
-      return detect_image(job, given, number, found, class_agnostic, cap, poll, images[number]);
+      const auto found = engines.load()->find_candidates(head, *floors, multi_label);
+      return detect_image(job, given, number, found, floors->by_class, class_agnostic, cap, poll,
+                          images[number]);
     };
     const int64_t anchors = job.images * first->anchors;
     const int64_t likely = anchors * (first->classes + kScoresWorthAnAnchor) / kScoresWorthABox;

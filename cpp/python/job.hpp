@@ -81,6 +81,11 @@ struct Job {
     return (data = column.as<Item>(images * first.size * width, arena));
   }
 
+  template <class Item>
+  bool read_if_given(py::handle column, const Item*& data) const {
+    return column.is_none() || read({column, arena}, 1, data);
+  }
+
   Image<T> image(int64_t number) const {
     auto advance = [&](auto* column, int width) {
       return column ? column + number * first.size * width : nullptr;
@@ -92,6 +97,8 @@ struct Job {
             advance(first.nearby, 4),
             advance(first.classes, 1),
             first.size,
+            advance(first.angles, 1),
+            advance(first.thresholds, 1),
             first.threads,
             first.region_size};
   }

@@ -21,7 +21,7 @@ py::object dispatch(const Plan& plan, py::handle boxes, py::handle scores, py::h
   return with_job(plan, box_view, score_view, arena, [&](auto job) -> py::object {
     const bool is_read = job.read_boxes(box_view) &&
                          (scores.is_none() || job.read(score_view, 1, job.first.scores)) &&
-                         (classes.is_none() || job.read({classes, arena}, 1, job.first.classes));
+                         job.read_if_given(classes, job.first.classes);
     return is_read ? function(job) : py::none();
   });
 }
@@ -77,10 +77,13 @@ bool read_attributes(Job<T>& job, py::handle density, py::handle count, py::hand
 }
 
 py::object suppress(const Plan& plan, py::handle boxes, py::handle scores, py::handle density,
-                    py::handle count, py::handle nearby, py::handle classes) {
+                    py::handle count, py::handle nearby, py::handle classes, py::handle angles,
+                    py::handle thresholds) {
   return dispatch(plan, boxes, scores, classes, [&](auto& job) -> py::object {
-    if (scores.is_none() || !read_attributes(job, density, count, nearby)) return py::none();
-    return suppress_all(job, plan.max_detections, boxes);
+    const bool is_read = !scores.is_none() && read_attributes(job, density, count, nearby) &&
+                         job.read_if_given(angles, job.first.angles) &&
+                         job.read_if_given(thresholds, job.first.thresholds);
+    return is_read ? suppress_all(job, plan.max_detections, boxes) : py::none();
   });
 }
 
@@ -127,8 +130,8 @@ py::object merge(const Job<T>& job, bool is_union, py::handle like) {
 }
 
 template <class T>
-py::object describe(const Job<T>& job, py::handle like) {
-  if (job.rule.kind != kHard) return py::none();
+py::object describe(Job<T>& job, py::handle angles, py::handle like) {
+  if (job.rule.kind != kHard || !job.read_if_given(angles, job.first.angles)) return py::none();
   const int64_t size = job.first.size;
   Neighbours<T> all;
   py::object result =
@@ -144,11 +147,11 @@ py::object describe(const Job<T>& job, py::handle like) {
 
 // Not through pybind11, whose dispatch would take as long as the NMS of a quiet frame.
 PyObject* suppress_as_given(PyObject*, PyObject* const* arguments, Py_ssize_t count) try {
-  if (count != 7) throw py::type_error("suppress_as_given takes a setting and six columns");
+  if (count != 8) throw py::type_error("suppress_as_given takes a setting and seven columns");
   const RecentSettings::Entry entry = recent_settings.find(arguments[0]);
   if (!entry.plan) Py_RETURN_NONE;
   PyObject* const* c = arguments + 1;
-  return suppress(*entry.plan, c[0], c[1], c[2], c[3], c[4], c[5]).release().ptr();
+  return suppress(*entry.plan, c[0], c[1], c[2], c[3], c[4], c[5], c[6], Py_None).release().ptr();
 } catch (py::error_already_set& error) {
   error.restore();
   return nullptr;
@@ -169,6 +172,7 @@ PyMethodDef fast_functions[] = {
 PYBIND11_MODULE(_core, module) {
   module.attr("MAX_BOXES") = kMaxBoxes;
   module.attr("MAX_PADDING") = kMaxPadding;
+  module.attr("MAX_ANGLE") = kMaxAngle;
   module.attr("MAX_KEYPOINT") = kMaxKeypoint;
   module.attr("MAX_POSE_AREA") = kMaxPoseArea;
   py::class_<Plan>(module, "Plan")
@@ -183,10 +187,11 @@ PYBIND11_MODULE(_core, module) {
     recent_settings.check = check_setting.release();
     result_type = result.release();
   });
-  module.def("describe", [](const Plan& plan, py::handle boxes, py::handle classes) {
-    return dispatch(plan, boxes, py::none(), classes,
-                    [&](auto& job) { return describe(job, boxes); });
-  });
+  module.def("describe",
+             [](const Plan& plan, py::handle boxes, py::handle classes, py::handle angles) {
+               return dispatch(plan, boxes, py::none(), classes,
+                               [&](auto& job) { return describe(job, angles, boxes); });
+             });
   module.def("merge", [](const Plan& plan, py::handle boxes, py::handle scores, py::handle classes,
                          bool is_union) {
     return dispatch(plan, boxes, scores, classes,

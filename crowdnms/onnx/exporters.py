@@ -19,7 +19,7 @@ from .graph import add_nms
 
 # From an operator's named arguments: its tensors, named as in `Columns`, and its checked options.
 Reader = Callable[..., tuple[dict[str, Any], Options, Labelling | None]]
-_TENSORS = ("boxes", "scores", "density", "extra", "classes")
+_TENSORS = ("boxes", "scores", "density", "extra", "classes", "angles", "thresholds")
 _calls = itertools.count()  # two calls in one model must share no name
 
 

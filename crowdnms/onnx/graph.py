@@ -23,9 +23,12 @@ def add_nms(
     labelling: Labelling | None = None,
 ) -> list[Value]:
     """The fields of `NMSResult` or, with a `labelling`, of `Detected`. Keys are as in `Columns`."""
+    if "angles" in columns:
+        raise ValueError("angles cannot be exported to ONNX: the graph takes only upright boxes")
     dtype, row_axes = _check(columns, shapes, options, labelling)
     graph, rule, cap = columns["boxes"].graph, options.rules[dtype.itemsize], options.max_detections
     columns, ranks = dict(columns), {name: len(shape) for name, shape in shapes.items()}
+    thresholds = columns.pop("thresholds", None)  # the one column that all images share
     if labelling and ranks["scores"] == 1:
         columns["scores"] = columns["scores"].unsqueeze(1)
     for name in ("density", "count", "classes", *(() if labelling else ["scores"])):
@@ -39,7 +42,9 @@ def add_nms(
     class_count = last_size if labelling and isinstance(last_size, int) else None
 
     def one_image(image: Mapping[str, Value]) -> list[Value]:
-        return _one_image(image, dtype, rule, cap, labelling, box_for_each_class, class_count)
+        return _one_image(
+            image, thresholds, dtype, rule, cap, labelling, box_for_each_class, class_count
+        )
 
     if row_axes == 1:
         return one_image(columns)
@@ -83,7 +88,8 @@ def _check(
 ) -> tuple[np.dtype[Any], int]:
     """Put stand-ins through the library's checks. Returns the dtype, and 2 for a batch, else 1."""
     row_axes = max(len(shapes["scores" if labelling else "boxes"]) - 1, 1)
-    leading = [shapes[n][: -1 if n in ("boxes", "nearby") else row_axes] for n in columns]
+    by_row = [name for name in columns if name != "thresholds"]
+    leading = [shapes[n][: -1 if n in ("boxes", "nearby") else row_axes] for n in by_row]
     if labelling:
         leading.append(shapes["scores"])
 
@@ -94,6 +100,10 @@ def _check(
             return 4
         if name in ("density", "count", "classes") and axis >= row_axes:
             return 1
+        if name == "thresholds":
+            return size("scores", row_axes) if len(shapes["scores"]) > 1 else 1
+        if (name, axis) == ("scores", row_axes) and "thresholds" in shapes:
+            return next((n for n in shapes["thresholds"] if isinstance(n, int)), 1)
         known = (n for shape in leading for n in shape[axis : axis + 1] if isinstance(n, int))
         return next(known, 2 if axis < row_axes else 1)
 
@@ -108,6 +118,7 @@ def _check(
 
 def _one_image(
     image: Mapping[str, Value],
+    thresholds: Value | None,
     dtype: np.dtype[Any],
     rule: Rule,
     cap: int | None,
@@ -117,7 +128,8 @@ def _one_image(
 ) -> list[Value]:
     graph, scores = image["boxes"].graph, image["scores"].astype(dtype)
     if labelling:
-        rows, labels, scores = _label(scores, rule.score_floor, labelling.multi_label)
+        thresholds = thresholds and thresholds.astype(dtype)
+        rows, labels, scores = _label(scores, thresholds or rule.score_floor, labelling.multi_label)
     else:
         rows = (scores > rule.score_floor).true_places()
         scores = scores[rows]
@@ -129,6 +141,8 @@ def _one_image(
     if labelling and not labelling.class_agnostic:
         classes = labels
     attributes = {name: column.astype(dtype) for name, column in chosen.items()}
+    if thresholds:
+        attributes["thresholds"] = thresholds[labels]
     if "nearby" in attributes:
         attributes["nearby"] = attributes["nearby"].transpose(1, 0)
     corners = _corners(boxes.transpose(1, 0), rule)
@@ -143,14 +157,16 @@ def _one_image(
     return [boxes, scores, labels[good[kept]], rows[good[kept]]]
 
 
-def _label(scores: Value, floor: float, multi_label: bool) -> tuple[Value, Value, Value]:
-    """The (anchors, labels, scores) above `floor` in [N, C], by anchor and then label."""
+def _label(scores: Value, floor: Value | float, multi_label: bool) -> tuple[Value, Value, Value]:
+    """The (anchors, labels, scores) in [N, C] above a number or [C], by anchor and label."""
     graph, classes = scores.graph, scores.shape()[1]
     if multi_label:
-        places = (scores.flatten() > floor).true_places()
+        places = (scores > floor).flatten().true_places()
         anchors = places / classes
         return anchors, places - anchors * classes, scores.flatten()[places]
     best = scores.reduce("Max", axis=1)
+    if isinstance(floor, Value):
+        floor = floor[graph.op("ArgMax", scores, axis=1, keepdims=0)]
     anchors = (best > floor).true_places()
     passed = scores[anchors]
     labels = graph.op("ArgMax", passed, axis=1, keepdims=0)
@@ -172,7 +188,7 @@ def _corners(boxes: Value, rule: Rule) -> Value:
 
 def _without_bad(boxes: Candidates, rule: Rule) -> tuple[Value, Candidates]:
     """A graph cannot raise, so it drops what `_faults` flags. Returns the good rows, and those."""
-    graph, (corners, scores, density, count, nearby, classes) = boxes.scores.graph, boxes
+    graph, (corners, scores, density, count, nearby, classes, _) = boxes.scores.graph, boxes
     vectors = [column.unsqueeze(0) for column in (scores, density, count) if column]
     numbers = graph.concat(corners, *vectors, *([nearby] if nearby else []))
     is_good = (graph.op("Abs", numbers) < math.inf).all(0)

@@ -26,6 +26,7 @@ class Candidates(NamedTuple):
     count: Value | None = None  # type: ignore[assignment]  # [n]; hides tuple.count
     nearby: Value | None = None  # [4, n]
     classes: Value | None = None  # [n]
+    thresholds: Value | None = None  # [n] each one's own score threshold
 
 
 def suppress(
@@ -149,6 +150,8 @@ class _Rounds:
             own = (own[0].put(opened, own[0][opened] - spent),)
 
         final, live = final.put(winners, live[winners]), lowered.put(winners, -math.inf)
+        if self.boxes.thresholds:
+            live = graph.where(live > self.boxes.thresholds, live, -math.inf)
         best = live.reduce("Max")
         go_on = best > rule.score_floor
         if self.cap is not None:
@@ -198,7 +201,7 @@ class _Rounds:
         return graph.op("Pow", base, exponents[case])
 
     def noh_weights(self, hits: "_Hits", *rescued: Value) -> tuple[Value, tuple[Value, ...]]:
-        graph, rule, (corners, _, density, _, nearby, _) = self.graph, self.rule, self.boxes
+        graph, rule, (corners, _, density, _, nearby, *_) = self.graph, self.rule, self.boxes
         assert density is not None
         assert nearby is not None
         kept, other = corners.take(hits.source, 1), corners.take(hits.target, 1)  # [4, h]

@@ -116,6 +116,47 @@ def test_postprocess_takes_a_box_for_each_class(postprocess):
     assert batch.boxes == [[[0] * 4] * 3, (boxes[[0, 1, 2], [0, 0, 1]] + 1).tolist()]
 
 
+def test_a_threshold_for_each_class(postprocess):
+    apart = np.float32([[0, 0, 9, 9]]) + np.float32([[0], [20], [40], [60]])
+    scores = np.float32([[0.9, 0.8, 0], [0, 0.6, 0], [0, 0.3, 0], [0, 0, 0.2]])
+    thresholds = [np.inf, 0.3, 0.1]
+    found = postprocess(apart, scores, score_threshold=thresholds, max_detections=2)
+    assert (found.indices, found.labels) == ([1, 3], [1, 2])  # anchor 0 does not get its second
+    found = postprocess(apart, scores, score_threshold=tuple(thresholds), multi_label=True)
+    assert (found.indices, found.labels) == ([0, 1, 3], [1, 1, 2])
+
+
+def test_a_box_that_decays_below_its_own_threshold_hits_nothing(postprocess):
+    chain = np.float32([[0, 0, 12, 1], [4, 0, 16, 1], [8, 0, 20, 1]])
+    scores = np.float32([[0.9, 0], [0.8, 0], [0, 0.25]])
+    options = {"method": "soft", "class_agnostic": True, "max_detections": 2}
+    found = postprocess(chain, scores, score_threshold=np.array([0.5, 0.1]), **options)
+    assert (found.indices, found.scores) == ([0, 2], pytest.approx([0.9, 0.25]))
+    for bad, cause in (([0.5], "2 numbers, one for each"), ([0.5, -1], r"threshold\[1\] must be")):
+        with pytest.raises(ValueError, match=cause):
+            postprocess(chain, scores, score_threshold=bad, **options)
+    with pytest.raises(ValueError, match=r"score_threshold\[0\] must be .* got nan"):
+        postprocess(chain, scores, score_threshold=[np.nan, 0])
+
+
+@pytest.mark.parametrize("method", ["greedy", "soft", "ma"])
+@pytest.mark.parametrize("region_size", [8, 1400])
+def test_thresholds_by_class_equal_the_reference(method, region_size):
+    boxes, scores = (each.astype(float) for each in split(yolo_output(anchors=900)))
+    options = {"method": method, "box_format": "cxcywh", "score_threshold": [0.3, 0.01, np.inf, 0]}
+    options |= {"density": 0.6, "count": 1} if method == "ma" else {}
+    usual = crowdnms._core.swap_region_size(region_size)
+    try:
+        for multi_label, agnostic, cap in itertools.product((0, 1), (0, 1), (None, 40)):
+            options.update(multi_label=multi_label, class_agnostic=agnostic, max_detections=cap)
+            found = crowdnms.postprocess(boxes, scores, **options)
+            wanted = crowdnms.postprocess(boxes, scores, backend="reference", **options)
+            for own, expected in zip(found, wanted, strict=True):
+                assert_allclose(own, expected, rtol=1e-9)
+    finally:
+        crowdnms._core.swap_region_size(usual)
+
+
 def test_postprocess_without_a_score_threshold(postprocess):
     assert postprocess(NESTED, np.float32([-1, 0, -np.inf]), score_threshold=None).indices == [1, 0]
     soft = postprocess(NESTED, np.float32([1e-6, 0, 1]), method="soft", score_threshold=None)

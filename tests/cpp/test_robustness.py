@@ -85,7 +85,9 @@ def test_the_extension_survives_any_bits(instruction_set, method):
             for c in cast
         ]
         noise[0].sort(axis=1)
-        indices, _ = _core.suppress(options.plan, *noise[:5], random.choice([0, 1]) * noise[5])
+        indices, _ = _core.suppress(
+            options.plan, *noise[:5], random.choice([0, 1]) * noise[5], None, None
+        )
         assert len(set(indices) & set(range(4000))) == len(indices)
     assert _core.suppress(options.plan, cast.boxes, cast.scores[1:], *cast[2:]) is None
     assert _core.suppress(options.plan, "boxes", *cast[1:]) is None

@@ -9,11 +9,13 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 from problems import (
     DTYPES,
+    ROTATED_METHODS,
     Problem,
     assert_right,
     attributes_by_brute_force,
     make_problem,
     random_problem,
+    rotated_problem,
 )
 
 import crowdnms
@@ -63,6 +65,28 @@ def test_agrees_with_the_reference(regime, method, seed):
     seed += list(REGIMES).index(regime)
     problem = random_problem(method, DTYPES[seed % 2], seed, [8, 9, 17, 20])
     assert_right(problem, run(problem))
+
+
+@pytest.mark.parametrize("method", ROTATED_METHODS)
+@few_examples
+@given(seed=st.integers(0, 2**32))
+def test_rotated_boxes_agree_with_the_reference(regime, method, seed):
+    seed += list(REGIMES).index(regime)
+    problem = rotated_problem(method, DTYPES[seed % 2], seed, [9, 14] if IS_INTERPRETED else [60])
+    assert_right(problem, run(problem))
+
+
+def test_rotated_crowd_attributes(tune_kernels):
+    from crowdnms.kernels import launch
+
+    tune_kernels(**REGIMES["sorted"])
+    angles = np.linspace(-6, 6, 12)
+    cast, options = make_problem("greedy", np.float64, "crowd", 12, 1, angles=angles).prepared()
+    tensors = Columns(on_device(cast.boxes), None, angles=on_device(angles))
+    density, count, _ = launch.describe(tensors, options.rules[8])
+    expected = crowdnms.crowd_attributes(cast.boxes, angles=angles)
+    assert_allclose([density.tolist(), count.tolist()], expected[:2], atol=1e-12)
+    assert expected[1].any()
 
 
 @pytest.mark.parametrize("layout", ["chain", "pile"])
@@ -203,6 +227,8 @@ def random_head(method, dtype, seed, anchors):
     given.update(check_values=random.random() < 0.7, max_detections=random.choice([None, 0, 4, 30]))
     if random.random() < 0.3 and given["boxes"].ndim == 3:
         given = {name: each[0] if np.ndim(each) else each for name, each in given.items()}
+    if random.random() < 0.4:
+        given["score_threshold"] = random.choice([0.1, 0.3, 0.6, np.inf], scores.shape[-1])
     return {name: each for name, each in given.items() if name not in ("classes", "backend")}
 
 

@@ -90,13 +90,17 @@ def compile_every_form():
             for classes in (None, column, column.long())[: 3 if size == 100 else 1]:
                 FUNCTIONS[method](boxes, column, classes=classes, **named, **options)
             crowdnms.postprocess(boxes, boxes, method=method, **named, **options)
+            if method != "noh" and dtype in (torch.float32, torch.float64):
+                named |= {"angles": column, "score_threshold": [0.1] * 4}
+                crowdnms.postprocess(boxes, boxes, method=method, **named, **options)
     options = {"max_detections": 100, "check_values": False, "backend": "triton"}
     for dtype, multi_label in itertools.product(dtypes, (False, True)):
         boxes = torch.zeros(1, 100, 4, dtype=dtype)
         for scores in (boxes, boxes.mT.contiguous().mT, boxes[..., ::2]):
             crowdnms.postprocess(boxes, scores, multi_label=multi_label, **options)
     for dtype, size in itertools.product((np.float32, np.float64), (100, 40_000)):
-        call("greedy", dtype, size, (0, 1), is_head=True)
+        for angles in (None, np.zeros(size)):
+            call("greedy", dtype, size, (0, 1), is_head=True, angles=angles)
 
 
 def registers_and_spills(kernel):
@@ -130,13 +134,13 @@ def check_arithmetic(kernel):
     divisions = set(re.findall(r"\bdiv\.[\w.]*f\d\d", ptx))
     assert divisions in ({"div.rn.f32"}, {"div.rn.f64"}), divisions
     sources = {number: Path(name) for number, name in re.findall(r'\.file\s+(\d+) "([^"]+)"', ptx)}
-    lines = {
-        number: path.read_text().split("\n") for number, path in sources.items() if path.exists()
-    }
+    # Triton 3.5 names some of its own files by a path that does not exist.
+    lines = {n: path.read_text().split("\n") for n, path in sources.items() if path.is_file()}
     has_library_code, source = re.search(r"math\.(exp|log)", kernel.asm["ttir"]), ""
     for line in ptx.split("\n"):
         if place := re.match(r"\s*\.loc\s+(\d+) (\d+)", line):
-            source = lines[place[1]][int(place[2]) - 1] if int(place[2]) else ""
+            number = int(place[2])
+            source = lines[place[1]][number - 1] if number and place[1] in lines else ""
         elif re.search(r"\b(fma|mad)\.[\w.]*f\d\d", line):
             assert has_library_code, f"fused: {source}"
             assert not source or re.search(r"tl\.(exp|log)\(", source), f"fused: {source}"
@@ -161,6 +165,9 @@ def main():
         calls = [("greedy", np.float32, usual, None), ("noh", np.float64, usual, None)]
     for each in calls:
         call(*each)
+    rotated = itertools.product(["greedy", "ma"], [np.float32, np.float64])
+    for method, dtype in rotated if arguments.all else [("greedy", np.float32)]:
+        call(method, dtype, usual, None, angles=np.zeros(usual))
     call("greedy", np.float32, usual, None, is_head=True)
     call("ma", np.float32, 0, (0, 1))  # a video may start with nobody in it
     call("soft", np.float32, 0, None, cap=300, is_head=True)

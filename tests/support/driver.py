@@ -30,9 +30,9 @@ class Driver(subprocess.Popen):
         options, method = dict(problem.options), problem.method
         names = ("boxes", "scores", *METHODS[method].attributes)
         given = dict(zip(names, problem.columns, strict=True), classes=options.pop("classes", None))
-        boxes = given["boxes"]
+        boxes, given["angles"] = given["boxes"], options.pop("angles", None)
         self._request(False, boxes, list(METHODS).index(method), options, size)
-        self._send(*Columns(**given | other_columns))
+        self._send(*Columns(**given | other_columns)[:7])
         (error, bad_row), message = self._receive(np.int64), self._receive(np.uint8)
         results = self._receive(np.int64), self._receive(boxes.dtype)
         return Reply(*results, error, bad_row, message.tobytes().decode())

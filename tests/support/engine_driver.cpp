@@ -57,13 +57,18 @@ crowdnms_options receive_options(int method, int count) {
 
 template <class T, class Image>
 void suppress(crowdnms_result (*function)(const Image*, const crowdnms_options*, int64_t*, T*),
+              crowdnms_result (*rotated)(const Image*, const T*, const crowdnms_options*, int64_t*,
+                                         T*),
               const crowdnms_options& options, int64_t size, int64_t room) {
   const Column<T> boxes, scores, density, count, nearby;
   const Column<int64_t> classes;
+  const Column<T> angles;
   const Image image{size, boxes, scores, classes, density, count, nearby};
   std::vector<int64_t> rows(room);
   std::vector<T> kept(room);
-  const crowdnms_result result = function(&image, &options, rows.data(), kept.data());
+  const crowdnms_result result = angles
+                                     ? rotated(&image, angles, &options, rows.data(), kept.data())
+                                     : function(&image, &options, rows.data(), kept.data());
   const int64_t outcome[] = {result.error, result.bad_row};
   send(outcome, 2), send(result.message, std::strlen(result.message));
   send(rows.data(), result.count), send(kept.data(), result.count);
@@ -89,8 +94,10 @@ int main() {
     const auto head = receive<int64_t>(6);
     const int64_t describes = head[0], is_float = head[1] == 4, size = head[2], room = head[3];
     const crowdnms_options options = receive_options(head[4], head[5]);
-    if (!describes && is_float) suppress(crowdnms_suppress, options, size, room);
-    if (!describes && !is_float) suppress(crowdnms_suppress_f64, options, size, room);
+    if (!describes && is_float)
+      suppress(crowdnms_suppress, crowdnms_suppress_rotated, options, size, room);
+    if (!describes && !is_float)
+      suppress(crowdnms_suppress_f64, crowdnms_suppress_rotated_f64, options, size, room);
 #ifdef WITH_ENGINE
     const auto& engines = crowdnms::baseline::engines;
     if (describes && is_float) describe(engines.float32, options.iou_threshold, size);

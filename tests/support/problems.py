@@ -20,6 +20,8 @@ SIZES = [0, 1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 32, 33, 64, 127, 128, 129, 3
 # Ratios that boxes on a small integer grid reach exactly.
 GATES = [0, 0.2, 0.25, 0.3, 1 / 3, 0.5, 0.5, 0.6, 2 / 3, 0.75, 1]
 TOLERANCE = 1e-4
+_BY_ROW = "classes", "angles"
+ROTATED_METHODS = ["greedy", "soft", "adaptive", "ma"]
 
 
 @dataclasses.dataclass
@@ -30,13 +32,12 @@ class Problem:
 
     def run(self, convert=lambda array: array, **changes):
         options = self.options | changes
-        if options.get("classes") is not None:
-            options["classes"] = convert(options["classes"])
+        options |= {n: convert(options[n]) for n in _BY_ROW if options.get(n) is not None}
         return FUNCTIONS[self.method](*map(convert, self.columns), **options)
 
     def take(self, rows):
-        classes = self.options.get("classes")
-        options = self.options | {"classes": None if classes is None else classes[rows]}
+        own = {n: self.options[n][rows] for n in _BY_ROW if self.options.get(n) is not None}
+        options = self.options | own
         return Problem(self.method, [column[rows] for column in self.columns], options)
 
     def named(self):
@@ -138,6 +139,23 @@ def random_problem(method, dtype, seed, sizes=SIZES):
     if chosen.get("decay") != "gaussian":
         chosen.pop("sigma", None)
     return make_problem(method, dtype, seed=int(random.integers(2**32)), **chosen)
+
+
+def rotated_problem(method, dtype, seed, sizes=SIZES):
+    """Backends may part where u is on a gate, so no gate is a round number."""
+    problem = random_problem(method, dtype, seed, sizes)
+    random, (boxes, *_) = np.random.default_rng(seed), problem.columns
+    if abs(boxes).max(initial=0) < 1e-10:  # u is not defined where areas underflow
+        boxes *= 1e20
+    if boxes.dtype == np.float32:  # a weight of 1 - u needs more digits where u is near 1
+        problem.options["score_threshold"] = 0.1
+    spread = random.choice([0, 0.1, 3])
+    angles = random.uniform(-3, 3) + random.uniform(-spread, spread, len(boxes))
+    gate = problem.options["iou_threshold"] * 0.9713 + 0.0017
+    problem.options |= {"angles": angles.astype(dtype), "iou_threshold": gate}
+    if METHODS[method].attributes:
+        problem.columns[2] *= 0.9713
+    return problem
 
 
 def _replay(loop, limit, indices, scores):
