@@ -6,6 +6,7 @@ from the candidates of real frames if a file is given.
 
 import argparse
 import os
+from typing import Any
 
 import numpy as np
 import torch
@@ -40,22 +41,26 @@ def main() -> None:
     crowdnms.set_num_threads(1)
     print(f"{describe_machine()}, Ultralytics {ultralytics.__version__}; one thread; {source}\n")
     random, rows = np.random.default_rng(0), []
-    for name, share, images, confidence, multi_label in [
-        ("quiet, confidence 0.25", 0.2, 1, 0.25, False),
-        ("crowd, confidence 0.25", 1, 1, 0.25, False),
-        ("crowd, batch of 8", 1, 8, 0.25, False),
-        ("crowd, 0.001, multi-label", 1, 1, 0.001, True),
+    for name, share, images, confidence, multi_label, classes in [
+        ("quiet, confidence 0.25", 0.2, 1, 0.25, False, None),
+        ("crowd, confidence 0.25", 1, 1, 0.25, False, None),
+        ("crowd, one class by thresholds", 1, 1, 0.25, False, [0]),
+        ("crowd, batch of 8", 1, 8, 0.25, False, None),
+        ("crowd, 0.001, multi-label", 1, 1, 0.001, True, None),
     ]:
         outputs = [raw_output(frames[n % len(frames)], random, share) for n in range(images * 4)]
         calls = [(torch.cat(outputs[at : at + images]),) for at in range(0, len(outputs), images)]
+        threshold: Any = confidence
+        if classes:
+            threshold = [confidence if label in classes else np.inf for label in range(CLASSES)]
 
         def ours(
-            raw: torch.Tensor, confidence: float = confidence, multi: bool = multi_label
+            raw: torch.Tensor, threshold: Any = threshold, multi: bool = multi_label
         ) -> crowdnms.Detected:
             options = {"box_format": "cxcywh", "iou_threshold": 0.7, "multi_label": multi}
             options["max_detections"] = 300  # as Ultralytics has it
             return crowdnms.postprocess(
-                raw[:, :4].mT, raw[:, 4:].mT, score_threshold=confidence, **options
+                raw[:, :4].mT, raw[:, 4:].mT, score_threshold=threshold, **options
             )
 
         def theirs(
@@ -63,9 +68,10 @@ def main() -> None:
             boxes: torch.Tensor,
             confidence: float = confidence,
             multi: bool = multi_label,
+            classes: list[int] | None = classes,
         ) -> list[torch.Tensor]:
             raw[:, :4] = boxes  # it converts them in place
-            return non_max_suppression(raw, confidence, 0.7, multi_label=multi)
+            return non_max_suppression(raw, confidence, 0.7, classes, multi_label=multi)
 
         their_calls = [(raw.clone(), raw[:, :4]) for (raw,) in calls]
         for own, other in zip(calls, their_calls, strict=True):

@@ -51,6 +51,7 @@ def poses_by_numpy(keypoints: Any, scores: Any, areas: Any, threshold: float) ->
 
 def ours(function: Any, calls: list[tuple[Any, ...]]) -> dict[str, Job]:
     tensors = [tuple(torch.from_numpy(a) if np.ndim(a) else a for a in call) for call in calls]
+    function(*tensors[0])  # the first call on tensors imports their backend
     return {
         "arrays": (function, calls),
         "tensors": (function, tensors),
@@ -67,13 +68,10 @@ def mask_jobs(columns: dict[str, Any], size: int, zoom: int) -> dict[str, Job]:
     parts = pieces(columns, size, 1 if zoom > 2 else 7)
     calls = [(p["masks"].repeat(zoom, 1).repeat(zoom, 2), p["scores"]) for p in parts]
     own_layout = [(np.asfortranarray(m.transpose(1, 2, 0)).view(np.uint8), s) for m, s in calls]
-    rows = [(np.c_[np.zeros((size, 4)), s], m) for m, s in calls]
+    found = [(supervision.Detections(supervision.mask_to_xyxy(m), m, s),) for m, s in calls]
     return ours(crowdnms.mask_nms, calls) | {
         "pycocotools": (by_pycocotools, own_layout),
-        "supervision": (
-            lambda *call: supervision.mask_non_max_suppression(*call, mask_dimension=80 * zoom),
-            rows,
-        ),
+        "supervision": (lambda each: each.with_nms(class_agnostic=True, overlap_on="mask"), found),
         "one read": (lambda masks, _: masks.reshape(-1).view(np.uint64).max(), calls),
     }
 

@@ -41,8 +41,9 @@ int64_t suppress_in_parts(const Image<T>& image, const Rule& rule, const uint32_
 }
 
 template <class T>
-int64_t suppress_rows(const Image<T>& image, const Rule& rule, const uint32_t* rows, OpenRows open,
-                      const Kept<T>& kept, Arena& arena, const Poll& poll) {
+CROWDNMS_INLINE int64_t suppress_rows(const Image<T>& image, const Rule& rule, const uint32_t* rows,
+                                      OpenRows open, const Kept<T>& kept, Arena& arena,
+                                      const Poll& poll) {
   auto differs = [&](uint32_t row) { return image.classes[row] != image.classes[*rows]; };
   Image<T> own = image;
   if (own.classes && std::none_of(rows, rows + open.size, differs)) own.classes = nullptr;
@@ -64,16 +65,21 @@ int64_t suppress_rows(const Image<T>& image, const Rule& rule, const uint32_t* r
 }
 
 template <class T>
+__attribute__((noinline)) int64_t suppress_rotated(Image<T> image, Rule rule, const uint32_t* rows,
+                                                   OpenRows open, const Kept<T>& kept, Arena& arena,
+                                                   const Poll& poll) {
+  Rotated<T> measure(image, rule, arena);
+  return suppress_rows(image, rule, rows, open, kept, arena, poll);
+}
+
+template <class T>
 int64_t suppress(const Image<T>& image, const Rule& rule, const Kept<T>& kept, const Poll& poll) {
   Arena arena;
   uint32_t* rows = arena.take<uint32_t>(image.size + kLanes<T>);
   const OpenRows open = list_open_rows(image, rule, rows);
   if (open.size <= 0 || kept.capacity == 0) return std::min<int64_t>(open.size, 0);
-  if (!image.angles) return suppress_rows(image, rule, rows, open, kept, arena, poll);
-  Image<T> cores = image;
-  Rule on_cores = rule;
-  Rotated<T> measure(cores, on_cores, arena);
-  return suppress_rows(cores, on_cores, rows, open, kept, arena, poll);
+  if (image.angles) return suppress_rotated(image, rule, rows, open, kept, arena, poll);
+  return suppress_rows(image, rule, rows, open, kept, arena, poll);
 }
 
 template <class T>

@@ -69,6 +69,11 @@ def merge(columns: Columns, options: Options, mode: str) -> tuple[Array, ...]:
 
 def run_on_shapes(setting: Setting, shapes: dict[str, Any], columns: Columns) -> NMSResult[Any]:
     """`shapes` holds the masks, keypoints or overlaps first, under their argument's name."""
-    backend = _tensor_backend() if is_tensor(next(iter(shapes.values()))) else _host_shapes
+    first = next(iter(shapes.values()))
+    if is_traced(first):
+        import crowdnms.ops as ops
+
+        return NMSResult(*ops.shapes_outside_the_graph(setting, shapes, columns))
+    backend = _tensor_backend() if is_tensor(first) else _host_shapes
     result = backend.suppress_shapes(shapes, columns, _core.options_of(setting))
     return _new_tuple(NMSResult, result)

@@ -49,7 +49,7 @@ def postprocess(
             "classes come from the scores; to leave some out, give them a score_threshold of inf"
         )
     thresholds = None
-    if isinstance(score_threshold, (list, tuple)) or getattr(score_threshold, "ndim", 0):
+    if isinstance(score_threshold, (list, tuple)) or getattr(score_threshold, "ndim", 0) > 0:
         thresholds, score_threshold = score_threshold, None
     options.update(
         score_threshold=score_threshold, max_detections=max_detections, box_format=box_format

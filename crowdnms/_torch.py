@@ -185,7 +185,7 @@ def detect(given: Columns, options: Options, labelling: Labelling) -> tuple[Tens
 
 
 def _refuse_tracing(name: str) -> None:
-    if torch.jit.is_tracing():
+    if torch.jit.is_tracing() or torch.compiler.is_exporting():
         raise RuntimeError(f"{name} cannot be traced: the trace would hold this call's result")
 
 
@@ -215,7 +215,6 @@ def _mask_overlaps(masks: Tensor, metric: str) -> Tensor:
     return shared / (own.minimum(other) if metric == "ios" else own + other - shared).clamp(min=1)
 
 
-@torch.compiler.disable
 def suppress_shapes(shapes: dict[str, Any], given: Columns, options: Options) -> tuple[Tensor, ...]:
     name, first = next(iter(shapes.items()))
     _refuse_tracing(f"NMS on {name}")

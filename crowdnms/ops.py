@@ -22,7 +22,9 @@ from ._options import (
     WITH_DROP_IN,
     Labelling,
     Options,
+    Setting,
     check_options,
+    check_setting,
     check_sigma_is_read,
     one_of,
 )
@@ -148,6 +150,11 @@ def _outside_the_graph(method: str, columns: Columns, given: Any, labelling: Any
     if labelling is None:
         return _torch.suppress(columns, options)
     return _torch.detect(columns, options, labelling)
+
+
+@torch.compiler.disable(reason="NMS on masks, poses or overlaps has no operator")
+def shapes_outside_the_graph(setting: Setting, shapes: dict[str, Any], columns: Columns) -> Any:
+    return _torch.suppress_shapes(shapes, columns, check_setting(setting))
 
 
 @torch.compiler.assume_constant_result

@@ -41,7 +41,13 @@ def add_to(commands: Any) -> None:
     add("--nms", choices=METHODS, required=True)
     add("--out", type=Path, required=True, metavar="FILE")
     add_overwrite(parser)
-    add("--score-threshold", type=float, default=0.25, metavar="SCORE", help="by default 0.25")
+    add(
+        "--score-threshold",
+        type=_thresholds,
+        default=0.25,
+        metavar="SCORE[,...]",
+        help="by default 0.25; or one for each class, where inf leaves a class out",
+    )
     add("--max-detections", type=natural, metavar="K", help="gives the outputs a fixed width")
     add("--multi-label", action="store_true", help="every class above the threshold, not the best")
     add("--class-agnostic", action="store_true", help="different classes suppress each other")
@@ -70,6 +76,13 @@ def add_to(commands: Any) -> None:
 
 def _flag(name: str) -> str:
     return f"--{name.replace('_', '-')}"
+
+
+def _thresholds(text: str) -> float | list[float]:
+    try:
+        return [float(each) for each in text.split(",")] if "," in text else float(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"expected numbers and commas, got {text!r}") from None
 
 
 def _input_shape(text: str) -> tuple[str, tuple[int, ...]]:
@@ -121,7 +134,7 @@ def _refuse_other_heads(
             "for Ultralytics' YOLO, with neither nms=True nor nms=False"
         )
     if task == "obb":
-        raise ValueError(f"{path} predicts rotated boxes, which crowdnms does not take")
+        raise ValueError(f"{path} predicts rotated boxes, which the ONNX graph does not take")
     if metadata.get("author") == "Ultralytics" and arguments.layout == "yolov5":
         raise ValueError(f"{path} is from the ultralytics package, so it needs --layout yolov8")
     if task in ("pose", "segment") and arguments.num_classes is None:
@@ -139,7 +152,8 @@ def _read_options(arguments: argparse.Namespace) -> dict[str, Any]:
             raise ValueError(f"--nms {method} takes no {_flag(name)}")
     options = {name: given[name] for name in _OWN_OPTIONS if given[name] is not None}
     options |= {name: given[name] for name in ("score_threshold", "max_detections", "box_format")}
-    nothing: dict[str, Any] = {name: [] for name in ("boxes", "scores", *wanted)}
+    nothing: dict[str, Any] = {name: [] for name in ("boxes", *wanted)}
+    nothing["scores"] = np.zeros((0, np.size(arguments.score_threshold)))
     postprocess(method=method, **nothing, **options)  # a bad option raises before the work
     return options
 

@@ -71,8 +71,11 @@ class Head:
             else:
                 columns[name], rank = head.graph.constant(source, head.dtype), 0
             known[name] = (None,) * rank
-        options = check_options(self.method, **{**DEFAULTS[self.method], **self.options})
-        return add_nms(columns, known, options, self.labelling)
+        options = {**DEFAULTS[self.method], **self.options}
+        if np.ndim(thresholds := options["score_threshold"]):
+            columns["thresholds"] = head.graph.constant(thresholds, head.dtype)
+            known["thresholds"], options["score_threshold"] = np.shape(thresholds), None
+        return add_nms(columns, known, check_options(self.method, **options), self.labelling)
 
     def by_library(self, outputs: Arrays) -> Detected[Any]:
         head = self.by_anchor(outputs[self.name])
@@ -90,7 +93,7 @@ class Head:
     def simulate(self, like: Arrays) -> Arrays:
         """Outputs of these shapes and dtypes, filled with a crowd that passes the threshold."""
         made = {name: np.zeros_like(like[name]) for name in self.outputs}
-        floor = max(self.options["score_threshold"], 0)
+        floor = np.clip(np.min(self.options["score_threshold"]), 0, 1)
         for image, head in enumerate(self.by_anchor(made[self.name])):
             crowd = generate(image, 12).candidates
             random = np.random.default_rng(image)

@@ -1,10 +1,10 @@
 """Replaces the NMS of an Ultralytics model."""
 
-import math
 from typing import Any
 
 import numpy as np
 
+from .._arrays import NUMPY
 from .._geometry import to_xyxy
 from .._options import METHODS, one_of
 from .._postprocess import MethodName, postprocess
@@ -14,21 +14,22 @@ from ._swapping import WITHOUT_ATTRIBUTES, calls, redirected
 def swap_ultralytics_nms(model: Any, method: str = "soft", **options: Any) -> Any:
     """Replace the NMS in an Ultralytics model's `predict`, `val` and `track`; return the model.
 
-    It serves detection, pose and segmentation, and leaves other models alone. `method` is "greedy",
-    "soft" or "ma" on zeros. `options` go to the method; the thresholds and the cap default to each
-    call's `iou`, `conf` and `max_det`. For "soft" and "ma", Ultralytics' default `iou` of 0.7
-    becomes 0.5, and the `conf` of 0.1 in `track` becomes 0.25. Tracks in progress start anew.
+    It serves detection, rotated boxes, pose and segmentation, and leaves other models alone.
+    `method` is "greedy", "soft" or "ma" on zeros. `options` go to the method; the thresholds and
+    the cap default to each call's `iou`, `conf` and `max_det`. For "soft" and "ma", Ultralytics'
+    default `iou` of 0.7 becomes 0.5, and the `conf` of 0.1 in `track` becomes 0.25. Tracks in
+    progress start anew.
     """
     swap = _Swap(one_of("method", method, WITHOUT_ATTRIBUTES), options)
     if not hasattr(model, "task_map"):
         raise TypeError(f"model must be an ultralytics.YOLO, got {type(model).__name__}")
-    one_of("the model's task", model.task, ("detect", "pose", "segment"))
+    one_of("the model's task", model.task, ("detect", "obb", "pose", "segment"))
     for role in ("predictor", "validator"):
         _owner(model.task_map[model.task][role])
-    for name in ("classes", "class_agnostic", "multi_label", "box_format"):
+    for name in ("classes", "class_agnostic", "multi_label", "box_format", "angles"):
         if name in options:
             raise TypeError(f"{name} is no option here: Ultralytics decides it in each call")
-    swap.detect(np.zeros((0, 4)), np.zeros((0, 1)))  # a bad option fails now
+    swap.detect(np.zeros((0, 4)), np.zeros((0, len(model.names))))  # a bad option fails now
 
     # First in line, since a tracker's own callback may wrap the function that ours puts in place.
     for event in ("on_predict_start", "on_val_start"):
@@ -94,20 +95,24 @@ class _Swap:
         *, max_det: int, nc: int, multi_label: bool = False, end2end: bool = False,
         rotated: bool = False, return_idxs: bool = False,
     ) -> Any:  # fmt: skip
-        """From [B, 4 + C + E, N] to each image's rows of xyxy, score, label and the E extras."""
+        """From [B, 4 + C + E, N] to each image's rows of box, score, label and the E extras.
+
+        An upright box is xyxy. A rotated one stays cxcywh, and its angle is the last extra.
+        """
         import torch
 
         raw = raw[0] if isinstance(raw, list | tuple) else raw
-        if end2end or rotated or raw.shape[-1] == 6:
+        if end2end or raw.shape[-1] == 6:
             raise ValueError(
-                "crowdnms needs axis-aligned boxes before NMS, and this model gives rotated or "
-                "final ones. Run it without nms=False, or export it without nms=True"
+                "crowdnms needs boxes before NMS, and this model gives final ones. Run it without "
+                "nms=False, or export it without nms=True"
             )
         end = 4 + nc if nc else raw.shape[1]
-        conf = self.options.get("score_threshold", conf) or 0
-        passing = None
+        threshold = self.options.get("score_threshold", conf)
+        threshold = 0 if threshold is None else threshold
         if classes is not None:
-            passing, raw = _only_classes(raw, end, classes, conf)
+            is_wanted = np.isin(range(end - 4), torch.as_tensor(classes).tolist())
+            threshold = np.where(is_wanted, NUMPY.convert("score_threshold", threshold), np.inf)
         scores = raw[:, 4:end]
         boxes = raw[:, :4].clone()
         boxes[:, 2:].clamp_(min=0)  # a head may predict a negative size; such a box hits nothing
@@ -115,31 +120,15 @@ class _Swap:
             iou = float(np.nextafter(np.float32(iou), np.float32(1)))
         cap = self.options.get("max_detections", max_det)
         found = self.detect(
-            boxes.mT, scores.mT, box_format="cxcywh", iou_threshold=iou, score_threshold=conf,
-            max_detections=cap and min(cap, scores[0].numel()), multi_label=multi_label,
-            class_agnostic=bool(agnostic),
+            boxes.mT, scores.mT, box_format="cxcywh", iou_threshold=iou, multi_label=multi_label,
+            score_threshold=threshold, max_detections=cap and min(cap, scores[0].numel()),
+            class_agnostic=bool(agnostic), angles=raw[:, -1] if rotated else None,
         )  # fmt: skip
         rows, anchors = [], []
         for image, count in enumerate(found.valid.sum(1).tolist()):
             _, kept, labels, indices = (column[image, :count] for column in found)
             chosen = raw[image].T[indices].to(kept.dtype)
-            corners = to_xyxy(chosen[:, :4], "cxcywh", torch)
-            rows.append(torch.cat([corners, kept[:, None], labels[:, None], chosen[:, end:]], 1))
-            anchors.append(indices if passing is None else passing[indices])
+            own = chosen[:, :4] if rotated else to_xyxy(chosen[:, :4], "cxcywh", torch)
+            rows.append(torch.cat([own, kept[:, None], labels[:, None], chosen[:, end:]], 1))
+            anchors.append(indices)
         return (rows, anchors) if return_idxs else rows
-
-
-def _only_classes(raw: Any, end: int, classes: Any, conf: float) -> tuple[Any, Any]:
-    """The anchors where a wanted class may pass, and a copy of them in which no other class can."""
-    import torch
-
-    listed = set(torch.as_tensor(classes).ravel().tolist())
-    penalties = [0.0 if label in listed else math.inf for label in range(end - 4)]
-    channels = [4 + label for label, penalty in enumerate(penalties) if not penalty] or [4]
-    best = raw[:, channels[0] : channels[-1] + 1].amax(1).amax(0)  # both at once is far slower
-    passing = (~(best <= conf)).nonzero()[:, 0]  # a NaN goes on, to be refused
-    raw = raw.gather(2, passing.expand(*raw.shape[:2], -1))
-    scores = raw[:, 4:end]
-    # By its best class, since an anchor whose best is unwanted does not get its second.
-    scores -= raw.new_tensor(penalties).take(scores.max(1, keepdim=True).indices)
-    return passing, raw

@@ -108,6 +108,18 @@ def test_options_and_attributes(flags, options):
     assert_gives(feed, wanted, *(n[0] for n in ("density", "nearby") if n not in read))
 
 
+@pytest.mark.parametrize("flags", ["", "--class-agnostic", "--multi-label --class-agnostic"])
+@pytest.mark.parametrize("method", ["greedy", "soft"])
+def test_a_threshold_for_each_class(method, flags):
+    boxes, scores, _, _ = crowd(2)
+    head = turned(np.dstack([boxes, scores]))
+    write_model({"head": head.shape})
+    run(f"{COMMAND} yolov8 --nms {method} --score-threshold 0.5,inf,0.05 {flags}")
+    options = {flag[2:].replace("-", "_"): True for flag in flags.split()}
+    options |= {"score_threshold": [0.5, np.inf, 0.05], "box_format": "cxcywh"}
+    assert_gives({"head": head}, crowdnms.postprocess(boxes, scores, method=method, **options))
+
+
 @pytest.mark.parametrize("inner", ["labels", "crowdnms_0"])
 def test_name_clashes_spare_channels_and_external_data(inner):
     boxes, scores, _, keypoints = crowd(1)
@@ -141,6 +153,7 @@ def test_name_clashes_spare_channels_and_external_data(inner):
         ([1, 7, 90], {"opset": 10}, "yolov8 --nms soft", "opset 11 or later, got 10"),
         ([1, 7, 90], {}, "yolov8 --nms soft --head other", "outputs: 'head' [1, 7, 90]"),
         ([1, 7, 90], {}, "yolov8 --nms ma --count 0", "needs --density"),
+        ([1, 7, 90], {}, "yolov8 --nms soft --score-threshold 0.1,0.2", "or 3 numbers"),
         ([1, 7, 90], {}, "yolov8 --nms soft --c1 2", "takes no --c1"),
         ([1, 7, 90], {}, "yolov8 --nms soft --sigma 2", "only by decay='gaussian'"),
         ([1, 7, 90], {}, "yolov8 --nms soft --iou-threshold 50", "must be in [0, 1]"),

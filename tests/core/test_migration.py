@@ -48,7 +48,7 @@ def names_of(library):
         return {"image": pytest.importorskip("tensorflow").image}
     if library == "OpenCV":
         return {"dnn": pytest.importorskip("cv2").dnn}
-    return {"ops": pytest.importorskip(f"{library}.ops")}
+    return {"ops": pytest.importorskip(f"{library}.ops"), "torch": pytest.importorskip("torch")}
 
 
 def assert_row_holds(library, call, ours, returned, frames, each_values):
@@ -62,6 +62,9 @@ def assert_row_holds(library, call, ours, returned, frames, each_values):
         if "ordered(b)" in ours:
             b[::3], b[1::3] = b[::3, [2, 1, 0, 3]], b[1::3, [2, 3, 0, 1]]
         columns = {"b": b, "s": s, "ids": ids, "bb": bb, "ss": np.float32(ss / ss.size)}
+        if "angles" in ours:  # alike within a pile, so that many boxes are hit
+            b[:, 2:] = b[:, 2:].mean(axis=0)  # OpenCV gets a box inside another wrong
+            columns["a"] = np.float32(np.sin(b[:, 0] / 50) + random.normal(0, 0.1, len(b)))
         if library == "torchvision":
             columns = {n: pytest.importorskip("torch").from_numpy(c) for n, c in columns.items()}
         for values in each_values:

@@ -180,3 +180,16 @@ def test_tensors_give_tensors_and_a_device_finds_the_same_overlaps(metric, monke
         torch.testing.assert_close(
             tuple(found), tuple(torch.tensor(each, device=device) for each in wanted)
         )
+
+
+def test_compiling_breaks_the_graph_and_exporting_is_refused():
+    torch = pytest.importorskip("torch")
+
+    class Keep(torch.nn.Module):
+        def forward(self, masks, scores):
+            return crowdnms.mask_nms(masks, scores * 2).scores + 1
+
+    given = torch.ones(3, 4, 4, dtype=torch.bool), torch.tensor([1.0, 3, 2])
+    assert torch.compile(Keep(), backend="eager")(*given).tolist() == [7]
+    with pytest.raises(RuntimeError, match="NMS on masks cannot be traced"):
+        torch.export.export(Keep(), given)

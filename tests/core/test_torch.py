@@ -55,6 +55,17 @@ class FilterThenPostprocess(torch.nn.Module):
         return crowdnms.postprocess(boxes[scores > 0.5], scores[scores > 0.5][:, None])
 
 
+class Rotated(torch.nn.Module):
+    def forward(self, boxes, scores, density, count):
+        return crowdnms.ma_nms(boxes, scores, density, count, angles=density)
+
+
+class RotatedByClass(torch.nn.Module):
+    def forward(self, boxes, scores, density, count):
+        options = {"angles": density, "score_threshold": [0.2, 0.7], "method": "soft"}
+        return crowdnms.postprocess(boxes, torch.stack([scores, 1 - scores], -1), **options)
+
+
 @pytest.mark.parametrize("method", METHODS)
 def test_tensors_give_the_arrays_result(method):
     problem = make_problem(method, np.float32, "crowd", 200, 1, (0, 1))
@@ -335,7 +346,15 @@ def assert_same_as_eager(module, traced, device):
 
 
 @pytest.mark.parametrize(
-    "module", [FilterThenNms(), BatchNms(), Postprocess(), FilterThenPostprocess()]
+    "module",
+    [
+        FilterThenNms(),
+        BatchNms(),
+        Postprocess(),
+        FilterThenPostprocess(),
+        Rotated(),
+        RotatedByClass(),
+    ],
 )
 def test_compile_and_export(device, module):
     backend = "inductor" if isinstance(module, FilterThenNms) else "aot_eager"

@@ -10,7 +10,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 from driver import BAD_ARGUMENT, BAD_OPTION, BAD_VALUE, OK, OUT_OF_MEMORY, Driver
-from problems import DTYPES, Problem, hits_on_the_gate, make_problem, random_problem
+from problems import (
+    DTYPES,
+    ROTATED_METHODS,
+    Problem,
+    hits_on_the_gate,
+    make_problem,
+    random_problem,
+    rotated_problem,
+)
 
 from crowdnms._options import METHODS
 
@@ -155,3 +163,13 @@ def test_running_out_of_memory_is_an_error_code(driver):
     resource.prlimit(driver.pid, resource.RLIMIT_AS, (limit, limit))
     assert driver.suppress(large).error == OUT_OF_MEMORY
     assert driver.suppress(small).error == OK
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_rotated_boxes(driver, dtype):
+    for method, seed in itertools.product(ROTATED_METHODS, range(20)):
+        assert assert_same_as_python(driver, rotated_problem(method, dtype, seed)) == OK
+    angles = np.array([0, 1, 45, 2], dtype)
+    soft, noh = (make_problem(m, dtype, "crowd", 4, 1, angles=angles) for m in ("soft", "noh"))
+    assert assert_same_as_python(driver, soft) == BAD_VALUE
+    assert driver.suppress(noh).error == BAD_OPTION

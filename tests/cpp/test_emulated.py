@@ -6,7 +6,14 @@ from pathlib import Path
 import pytest
 from driver import OK, Driver
 from numpy.testing import assert_array_equal
-from problems import DTYPES, SIZES, assert_right, attributes_by_brute_force, random_problem
+from problems import (
+    DTYPES,
+    SIZES,
+    assert_right,
+    attributes_by_brute_force,
+    random_problem,
+    rotated_problem,
+)
 
 from crowdnms._options import METHODS
 
@@ -35,6 +42,13 @@ def test_agrees_with_the_reference(engine, method, dtype):
         reply = engine.suppress(problem)
         assert reply.error == OK
         assert_right(problem, reply[:2])
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_rotated_boxes(engine, dtype):
+    for seed in range(30):
+        problem = rotated_problem("soft", dtype, seed, [7, 33, 140])
+        assert_right(problem, engine.suppress(problem)[:2])
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

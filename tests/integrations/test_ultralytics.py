@@ -100,6 +100,22 @@ def test_rescoring_is_the_method_on_the_librarys_candidates(make, task, method):
     assert_same_results(model(FRAME, conf=0.9, **QUIET), [expected])
 
 
+def test_rotated_boxes_are_suppressed_by_their_true_iou(make, tmp_path):
+    model = make("yolov8n-obb")
+    everything = model(FRAME, iou=1, **QUIET)[0].obb
+    rectangles, options = everything.xywhr, {"classes": everything.cls, "box_format": "cxcywh"}
+    upright = crowdnms.greedy_nms(rectangles[:, :4], everything.conf, 0.4, **options)
+    kept = crowdnms.greedy_nms(
+        rectangles[:, :4], everything.conf, 0.4, angles=rectangles[:, 4], **options
+    )
+    assert kept.indices.tolist() != upright.indices.tolist()
+    found = swap_ultralytics_nms(model, "greedy")(FRAME, iou=0.4, **QUIET)[0].obb
+    assert_array_equal(found.data, everything.data[kept.indices])
+    call = {"data": write_data_set(tmp_path, model), "plots": False, "project": tmp_path} | QUIET
+    assert model.val(**call, workers=0, rect=False).results_dict["metrics/mAP50(B)"] > 0
+    assert len(model.track(FRAME, tracker="bytetrack.yaml", **QUIET)[0].obb)
+
+
 def write_data_set(folder, model):
     """Labels half of the model's own detections, so that its figures are not 0."""
     from PIL import Image
@@ -108,11 +124,16 @@ def write_data_set(folder, model):
         (folder / part).mkdir()
     for number, frame in enumerate(FRAMES):
         Image.fromarray(frame[..., ::-1]).save(folder / "images" / f"{number}.png")
-        found, lines = model(frame, **QUIET)[0].boxes[::2], []
-        for label, box, (x1, y1, x2, y2) in zip(found.cls, found.xywhn, found.xyxyn, strict=True):
+        found, lines = model(frame, **QUIET)[0], []
+        for each in found.obb or ():
+            corners = each.xyxyxyxyn.ravel()
+            if 0 <= corners.min() <= corners.max() <= 1:
+                lines.append(" ".join(f"{float(n):g}" for n in (each.cls, *corners)))
+        for each in found.boxes[::2] if found.boxes else ():
+            box, (x1, y1, x2, y2) = each.xywhn[0], each.xyxyn[0]
             shape = [x1, y1, x2, y1, x2, y2, x1, y2] if model.task == "segment" else box
             points = [*box[:2], 2] * 17 if model.task == "pose" else []
-            lines.append(" ".join(f"{float(n):g}" for n in (label, *shape, *points)))
+            lines.append(" ".join(f"{float(n):g}" for n in (each.cls, *shape, *points)))
         (folder / "labels" / f"{number}.txt").write_text("\n".join(lines))
     described = f"path: {folder}\ntrain: images\nval: images\nkpt_shape: [17, 3]\n"
     (folder / "data.yaml").write_text(f"{described}nc: {len(model.names)}")
@@ -198,6 +219,9 @@ def test_classes(make, monkeypatch, ultralytics):
     raw[0, 4, 8] = 0
     swap_ultralytics_nms(ours, "greedy", score_threshold=-1)
     assert ours(FRAMES[:2], classes=[2], **QUIET)[0].boxes.cls.tolist() == [2]
+    swap_ultralytics_nms(ours, "soft", score_threshold=[0.8, 0.5] + [0.9] * 78)
+    assert ours(FRAMES[:2], **QUIET)[0].boxes.cls.tolist() == [0, 1]
+    assert ours(FRAMES[:2], classes=[1, 2], **QUIET)[0].boxes.cls.tolist() == [1]
 
 
 def test_a_users_own_predictor_is_kept(make, ultralytics):
@@ -233,9 +257,8 @@ def test_it_refuses_what_it_cannot_serve(make, ultralytics):
         model(FRAME, nms=False, **QUIET)
     with pytest.raises(TypeError, match="got DetectionModel"):
         swap_ultralytics_nms(model.model)
-    for task in ("obb", "cls"):
-        with pytest.raises(ValueError, match="task must be one of"):
-            swap_ultralytics_nms(ultralytics.YOLO(f"yolov8n-{task}.yaml"))
+    with pytest.raises(ValueError, match="task must be one of"):
+        swap_ultralytics_nms(ultralytics.YOLO("yolov8n-cls.yaml"))
     with pytest.raises(TypeError, match="RTDETRPredictor has no NMS"):
         swap_ultralytics_nms(ultralytics.RTDETR(model))
 

@@ -60,6 +60,15 @@ def export(function, example, folder, dynamo, dynamic_axes=0, **options):
     return onnx.load(path), run
 
 
+@each_exporter
+def test_angles_are_refused(tmp_path, dynamo):
+    def rotated(boxes, scores, density, *_):
+        return crowdnms.greedy_nms(boxes, scores, angles=density)
+
+    with pytest.raises(Exception, match="angles cannot be exported to ONNX"):
+        export(rotated, crowd(9), tmp_path, dynamo)
+
+
 def drop_ins(boxes, scores, _, __, classes):
     return crowdnms.nms(boxes, scores, 0.5), crowdnms.batched_nms(boxes, scores, classes, 0.3)
 
@@ -71,6 +80,7 @@ def one_image(boxes, scores, density, nearby, classes):
         *crowdnms.adaptive_nms(boxes[passed], scores[passed], density[passed, None]),
         *crowdnms.noh_nms(boxes.double(), scores, 0.4, nearby, rescue_weight=0.6, classes=classes),
         *crowdnms.postprocess(boxes, torch.stack([scores, density], dim=-1)),
+        *crowdnms.postprocess(boxes, nearby.abs(), method="soft", score_threshold=[0.2, 0, 9, 0.1]),
     )
 
 

@@ -201,5 +201,5 @@ def read_results(source: Path, paths: list[Path]) -> Detections:
         tables.append(table[:, :7])
         classes.append(table[:, 7] if _may_have_classes(table) else np.full(len(table), -1))
     table, kinds = np.concatenate(tables), np.concatenate(classes)
-    kinds = np.where(kinds < 0, NO_CLASS, kinds.astype(int)) if (kinds >= 0).any() else None
-    return Detections(np.array(image_ids, object), _boxes(table), table[:, 6], classes=kinds)
+    labels = np.where(kinds < 0, NO_CLASS, kinds.astype(int)) if (kinds >= 0).any() else None
+    return Detections(np.array(image_ids, object), _boxes(table), table[:, 6], classes=labels)
