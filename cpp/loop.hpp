@@ -123,7 +123,8 @@ class Loop {
     for (uint32_t count = 0;;) {
       const Pick<T> pick = tree.best();
       if (pick.score == -kInfinity<T>) return count;
-      if (thresholds && pick.score <= thresholds[pick.row]) {  // until now that made no difference
+      // A box that has fallen below its own threshold stays open until it is picked.
+      if (thresholds && pick.score <= thresholds[pick.row]) {
         drop(pick);
         continue;
       }

@@ -111,11 +111,13 @@ class Rotated final : public Measure<T> {
     V cos = other.cos * own.cos + other.sin * own.sin;
     cos = select(sin == 0, clamp(cos * 2, splat(T(1))), cos);  // so that a duplicate has u = 1
 
-    // Rounding would leave a little area to boxes that an axis of either one separates.
+    // Rounding would leave a little area to boxes that lie apart, and take some from one inside.
     const V c = abs(cos), s = abs(sin);
+    const V apart_w = abs(x * cos + y * sin), reach_w = c * a + s * b;  // along the other's sides
+    const V apart_h = abs(y * cos - x * sin), reach_h = s * a + c * b;
+    const Mask<V> is_inside = (apart_w + reach_w <= p) & (apart_h + reach_h <= q);
     const Mask<V> touches = (abs(x) < a + (c * p + s * q)) & (abs(y) < b + (s * p + c * q)) &
-                            (abs(x * cos + y * sin) < p + (c * a + s * b)) &
-                            (abs(y * cos - x * sin) < q + (s * a + c * b));
+                            (apart_w < p + reach_w) & (apart_h < q + reach_h);
 
     const V x1 = p * cos + q * sin, y1 = p * sin - q * cos;  // from its centre to two corners
     const V x2 = p * cos - q * sin, y2 = p * sin + q * cos;
@@ -125,7 +127,7 @@ class Rotated final : public Measure<T> {
                     edge_integral(x - x1, y - y1, y - y2, along_h, a, b)) +
                    (edge_integral(x + x2, y + y2, y - y1, along_w, a, b) +
                     edge_integral(x - x2, y - y2, y + y1, along_w, a, b));
-    return select(touches, area, V{});
+    return select(is_inside, a * b * 4, select(touches, area, V{}));
   }
 
   const bool is_ios_;

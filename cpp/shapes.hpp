@@ -124,6 +124,7 @@ class MeasureOf final : public Measure<T> {
     T* boxes = arena.copy(image.boxes, size_t(4) * image.size);
     for (uint32_t row = 0; row < image.size; ++row) {
       if (image.scores[row] == -kInfinity<T>) continue;
+      // A mask has no bad value, so one that takes no part need not be read.
       if (std::is_same_v<Kind, Masks<T>> && image.scores[row] <= T(rule.score_floor)) continue;
       const std::array<T, 4> box = kind_.read(row);
       for (size_t side = 0; side < 4; ++side) boxes[size_t(4) * row + side] += box[side];

@@ -174,8 +174,10 @@ def detect(given: Columns, options: Options, labelling: Labelling) -> tuple[Tens
         return _on_host(_host.detect, given, options, labelling)
     columns, dtype = _for_kernels(shape_head, given, options)
     scores, rule, cap = columns.scores, options.rules[dtype.itemsize], options.max_detections
-    if given.thresholds is not None and not isinstance(given.thresholds, Tensor):
-        check_thresholds(given.thresholds, rule)  # the kernels check only those that they use
+    if isinstance(given.thresholds, Tensor):  # the kernels check only those that they use
+        check_thresholds(given.thresholds.tolist() if rule.check_values else [], rule)
+    elif given.thresholds is not None:
+        check_thresholds(given.thresholds, rule)
     if _is_sequential(options) and scores.numel() <= _MOST_SCORES_TO_COPY:
         may_wait = scores.ndim == 2 or rule.check_values or cap is None
         if may_wait and math.prod(scores.shape[:-2]) == 1:
@@ -222,7 +224,9 @@ def suppress_shapes(shapes: dict[str, Any], given: Columns, options: Options) ->
     def on_host(own_name: str, value: Any) -> Any:
         if not isinstance(value, Tensor):
             return value
-        return to_numpy(own_name, value, value.device if value.is_cpu else first.device)
+        if not value.is_cpu and value.device != first.device:
+            raise ValueError(f"{own_name} is on {value.device}, but {name} is on {first.device}")
+        return to_numpy(own_name, value, value.device)
 
     columns = Columns._make(map(on_host, Columns._fields, given))
     if name == "masks" and not first.is_cpu:  # their overlaps are far less to copy

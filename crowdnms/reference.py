@@ -51,7 +51,8 @@ def rotated_overlaps(boxes: Array, angles: Array, box_format: str, metric: str, 
             [half, -half.conjugate(), -half, half.conjugate()]
         )
         inter[i] = _clipped_area(corners.tolist(), sizes[m].real / 2, sizes[m].imag / 2)
-    return overlap(inter, areas, m, metric).clip(max=1).astype(boxes.dtype)
+    u = overlap(inter, areas, m, metric)
+    return np.where(u > 1 - 1e-10, 1, u).astype(boxes.dtype)  # a box inside another has an IoS of 1
 
 
 def mask_overlaps(masks: Array, metric: str, dtype: Any, m: int) -> Array:
@@ -62,7 +63,9 @@ def mask_overlaps(masks: Array, metric: str, dtype: Any, m: int) -> Array:
 def pose_overlaps(keypoints: Array, areas: Array, sigmas: Array, m: int) -> Array:
     """The object keypoint similarity. As in mmpose, a tiny area is added to avoid 0 / 0."""
     squares = ((keypoints[..., :2] - keypoints[m, :, :2]) ** 2).sum(axis=2)
-    return np.exp(-squares / (areas[m] + areas + 2**-51)[:, None] / (2 * sigmas) ** 2).mean(axis=1)
+    exponents = -squares / (areas[m] + areas + 2**-51)[:, None] / (2 * sigmas) ** 2
+    is_lost = exponents <= (-80 if exponents.dtype == np.float32 else -700)  # about to underflow
+    return np.where(is_lost, 0, np.exp(exponents)).mean(axis=1)
 
 
 @dataclasses.dataclass

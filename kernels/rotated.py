@@ -77,8 +77,10 @@ def shared_area(first: Box, second: Box, to_centre: Block) -> Block:
 
     c, s = tl.abs(cos), tl.abs(sin)
     touches = (tl.abs(x) < a + (c * p + s * q)) & (tl.abs(y) < b + (s * p + c * q))
-    touches &= tl.abs(x * cos + y * sin) < p + (c * a + s * b)
-    touches &= tl.abs(y * cos - x * sin) < q + (s * a + c * b)
+    apart_w, reach_w = tl.abs(x * cos + y * sin), c * a + s * b
+    apart_h, reach_h = tl.abs(y * cos - x * sin), s * a + c * b
+    touches &= (apart_w < p + reach_w) & (apart_h < q + reach_h)
+    is_inside = (apart_w + reach_w <= p) & (apart_h + reach_h <= q)
 
     x1, y1, x2, y2 = p * cos + q * sin, p * sin - q * cos, p * cos - q * sin, p * sin + q * cos
     along_h, along_w = _clamp(_ratio(-sin, cos), 1e30), _clamp(_ratio(cos, sin), 1e30)
@@ -86,4 +88,5 @@ def shared_area(first: Box, second: Box, to_centre: Block) -> Block:
     sides += _edge_integral(x - x1, y - y1, y - y2, along_h, a, b)
     ends = _edge_integral(x + x2, y + y2, y - y1, along_w, a, b)
     ends += _edge_integral(x - x2, y - y2, y + y1, along_w, a, b)
-    return tl.where(touches, tl.minimum(sides + ends, 4 * (a * b)), 0.0)
+    whole = 4 * (a * b)
+    return tl.where(is_inside, whole, tl.where(touches, tl.minimum(sides + ends, whole), 0.0))

@@ -137,6 +137,7 @@ def test_a_box_that_decays_below_its_own_threshold_hits_nothing(postprocess):
             postprocess(chain, scores, score_threshold=bad, **options)
     with pytest.raises(ValueError, match=r"score_threshold\[0\] must be .* got nan"):
         postprocess(chain, scores, score_threshold=[np.nan, 0])
+    assert postprocess([], [], score_threshold=[0.5, 0.1]).indices == []
 
 
 @pytest.mark.parametrize("method", ["greedy", "soft", "ma"])

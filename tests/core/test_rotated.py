@@ -106,6 +106,14 @@ def test_boxes_that_do_not_touch_never_hit(backend):
     assert crowdnms.greedy_nms(*copies, 1, **options).indices.tolist() == [0]
 
 
+def test_a_box_inside_another_has_an_ios_of_1(backend):
+    angles = np.random.default_rng(0).uniform(-3, 3, (30, 2)).astype(np.float32)
+    pairs = np.tile(np.float32([[100, 100, 80, 80], [90, 100, 20, 10]]), (30, 1, 1))
+    assert (
+        overlaps_by_decay(pairs, angles, *backend, box_format="cxcywh", metric="ios") == 1
+    ).all()
+
+
 def test_a_batch_and_postprocess_equal_single_calls(backend):
     (keywords, convert), random = backend, np.random.default_rng(0)
     problem = make_problem("greedy", np.float64, "crowd", 24, 1, angles=random.uniform(-1, 1, 24))

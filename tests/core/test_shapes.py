@@ -99,6 +99,8 @@ def test_oks_by_hand(backend):
     assert_allclose(scores, [1, 1 - (1 + np.exp(-1)) / 2], rtol=1e-6)
     same = crowdnms.pose_nms(np.ones((2, 17, 2)), [1, 2], [0, 0], 1, backend=backend)
     assert same.indices.tolist() == [1]
+    apart = np.float32([np.zeros((17, 2)), np.full((17, 2), 2.05)]), np.float32([2, 1])
+    assert crowdnms.pose_nms(*apart, [1, 1], 0, backend=backend).indices.tolist() == [0, 1]
 
 
 def test_real_poses_and_masks_equal_the_reference(real_data):
