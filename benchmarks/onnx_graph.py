@@ -25,7 +25,8 @@ from crowdnms._options import METHODS, Labelling, check_options
 from crowdnms.cli.common import format_table
 from crowdnms.onnx.builder import Graph, Value, declare
 from crowdnms.onnx.graph import add_nms
-from crowdnms.onnx.heads import Head
+from crowdnms.yolo.heads import LAYOUTS, Head
+from crowdnms.yolo.tails import Tail
 
 OPSET, CLASSES = 17, 80
 TARGETS = {0.25: 0.5e-3, 0.001: 5e-3}  # seconds for Soft and MA on a frame, by score threshold
@@ -62,19 +63,19 @@ def time_method(method: str, frames: Sequence[Frame], **given: Any) -> list[floa
 
 def time_head(method: str, frames: Sequence[Frame], is_v8: bool, threshold: float) -> list[float]:
     """What `crowdnms export` appends, on a head that holds a frame's candidates in four classes."""
-    options = {"score_threshold": threshold, "box_format": "xyxy"}
     attributes = dict.fromkeys(METHODS[method].attributes, 0.0)
     labelling, anchors = Labelling(False, False), 8400 if is_v8 else 25200
-    head = Head("head", is_v8, not is_v8, CLASSES, method, attributes, labelling, options)
+    head = Head("head", LAYOUTS["yolov8" if is_v8 else "yolov5"], CLASSES, "xyxy")
+    tail = Tail(head, method, attributes, labelling, {"score_threshold": threshold})
     feeds = []
     for frame in frames:
         boxes, scores = frame["boxes"][:anchors], frame["scores"][:anchors]
         raw, rows = np.zeros((1, anchors, head.class_channels.stop), "f4"), np.arange(len(boxes))
-        raw[0, rows, :4], raw[0, :, 4] = boxes, head.has_objectness
+        raw[0, rows, :4], raw[0, :, 4] = boxes, head.layout.has_objectness
         raw[0, rows, head.class_channels.start + (boxes[:, 1] // 200).astype(int) % 4] = scores
         feeds.append({"head": head.by_anchor(raw).copy()})
-    session = load(head.add_to, feeds[0], {"head": feeds[0]["head"].shape})
-    return compare(session, head.by_library, feeds)
+    session = load(tail.add_to, feeds[0], {"head": feeds[0]["head"].shape})
+    return compare(session, tail.by_library, feeds)
 
 
 def main() -> None:

@@ -141,6 +141,8 @@ def shape_head(library: Library, given: Columns, options: Options) -> Columns:
     thresholds = given.thresholds
     if thresholds is not None:
         thresholds = library.convert("score_threshold", thresholds)
+        if given_shape == (0,) and thresholds.ndim == 1 and len(thresholds):  # of any classes
+            scores = scores.reshape(0, len(thresholds))
         if tuple(thresholds.shape) != (scores.shape[-1],) or library.kind(thresholds) == "b":
             raise ValueError(
                 f"score_threshold must be a number, or {scores.shape[-1]} numbers, one for each "

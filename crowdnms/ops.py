@@ -127,6 +127,7 @@ def _define(name: str, schema: str, real: Callable[..., Any], fake: Callable[...
         torch.library.impl(own, "Autograd", torch.library.fallthrough_kernel)
 
 
+# A call with angles or thresholds takes an operator of its own, since a schema cannot grow.
 for _suffix, _more in (("", ""), ("_extended", ", Tensor? angles, Tensor? thresholds")):
     _schema = f"({_SUPPRESS}{_more}) -> (Tensor, Tensor)"
     _define(f"crowdnms::suppress{_suffix}", _schema, _suppress, _fake_suppress)

@@ -17,6 +17,7 @@ from tqdm import tqdm
 
 from crowdnms._io.files import PathLike
 from crowdnms._io.images import image_size
+from crowdnms._io.interruption import Interruption, leave_to_parent
 from crowdnms._io.notices import notify, progress_bar
 from crowdnms._io.outputs import check_outputs, replacing
 from crowdnms.datasets import Labels
@@ -27,7 +28,6 @@ from .checkpoint import read_checkpoint, write_checkpoint
 from .config import Config
 from .data import Faults, Samples, collate
 from .inference import Detector
-from .interruption import Interruption, leave_to_parent
 from .model import CrowdRCNN
 from .sampling import Target
 from .trainer import Trainer, processes

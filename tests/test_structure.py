@@ -22,7 +22,7 @@ LAYERS = [
     ["__init__", "_io", "integrations"],
     ["datasets"],
     ["evaluation", "scenes"],
-    ["detector", "exporting"],
+    ["detector", "yolo"],
     ["cli", "__main__"],
 ]
 HEIGHTS = {name: height for height, layer in enumerate(LAYERS) for name in layer}
@@ -71,6 +71,18 @@ def test_imports_run_one_way():
 
 def test_the_reference_shares_no_code_that_reads_options():
     assert read_imports()["crowdnms.reference"] == {"crowdnms._arrays", "crowdnms._geometry"}
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("benchmarks/*.py")), ids=lambda path: path.name)
+def test_the_benchmarks_import_what_the_package_has(path):
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("crowdnms"):
+            try:
+                exec(ast.unparse(node), {})
+            except ModuleNotFoundError as error:
+                if error.name.startswith("crowdnms"):
+                    raise
+                pytest.skip(f"needs {error.name}")
 
 
 CALLER = """

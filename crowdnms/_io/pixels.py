@@ -35,10 +35,13 @@ def _eight_bits(grey: np.ndarray) -> np.ndarray:
 
 
 def as_rgb(image: Image.Image) -> Image.Image:
+    """`image` itself if it is upright RGB already: two copies take as long as decoding a JPEG."""
     # Of 16-bit colour, Pillow keeps only the upper byte.
     tiles = getattr(image, "tile", None) or ()
     is_deep = any(re.search(";16[BLN]", str(tile[3])) for tile in tiles)
-    image = ImageOps.exif_transpose(image)
+    image.load()
+    if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
+        image = ImageOps.exif_transpose(image)
     if image.mode.startswith(("I", "F")):
         image = Image.fromarray(_eight_bits(np.asarray(image)))
     elif is_deep and np.asarray(image.convert("RGB")).max() < 64:
@@ -46,4 +49,4 @@ def as_rgb(image: Image.Image) -> Image.Image:
             "its 16-bit colours use at most 14 bits, and would be read as almost black; "
             "scale them to the full range, or save it with 8 bits"
         )
-    return image.convert("RGB")
+    return image if image.mode == "RGB" else image.convert("RGB")

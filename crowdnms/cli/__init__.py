@@ -14,10 +14,10 @@ from . import compare, demo, evaluate, export, predict, scenes, train
 from .common import install_hint
 
 _EXTRAS = dict.fromkeys(
-    ("hotcoco", "matplotlib", "msgspec", "PIL", "scipy", "tqdm", "yaml"), "eval"
+    ("av", "hotcoco", "matplotlib", "msgspec", "PIL", "scipy", "tqdm", "yaml"), "eval"
 )
-_EXTRAS |= dict.fromkeys(("av", "timm", "torch", "torchvision"), "detector")
-_EXTRAS |= dict.fromkeys(("onnx", "onnxruntime"), "onnx")
+_EXTRAS |= dict.fromkeys(("timm", "torch", "torchvision"), "detector")
+_EXTRAS |= dict.fromkeys(("google", "onnx", "onnxruntime"), "onnx")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -60,7 +60,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         package = (error.name or "").partition(".")[0]
         if package not in _EXTRAS:
             raise
-        extra = "detector" if arguments.command in ("train", "predict") else _EXTRAS[package]
+        extra = "detector" if arguments.command == "train" else _EXTRAS[package]
         message = f"this needs {package}; {install_hint(extra)}"
     except OSError as error:
         message = f"{error.filename}: {error.strerror}" if error.filename else str(error)

@@ -10,6 +10,7 @@ import numpy as np
 
 from .. import evaluation
 from .._io.files import naming, noting_reads
+from .._io.notices import printable
 from .._io.outputs import check_outputs
 from ..evaluation import Detections, Labels, Outcome
 from ..evaluation.comparing.comparison import default_settings, is_suppressed
@@ -18,6 +19,7 @@ from ..evaluation.metrics import METRICS, Evaluation
 from . import compare_report as report
 from .common import add_command, add_overwrite
 from .scoring import add_options, json_ready, read_files
+from .settings import write_setting
 
 _CONFIDENCE = 0.3
 
@@ -33,18 +35,20 @@ def add_to(commands: Any) -> None:
         choices=[*sum(METRICS.values(), ()), "count"],
         help="what names the winner, and what --tune improves",
     )
+    add("--save", type=Path, metavar="FILE.json", help="write the best setting, for --setting")
     add("--tune-fraction", type=float, default=0.5, metavar="F", help="of the images (0.5)")
     add("--plot", type=Path, metavar="FILE", help="draw precision-recall and miss rate curves")
     add("--picture", type=Path, metavar="FILE", help="draw one image under each method")
     add("--picture-id", metavar="ID", help="its id; by default the image with the most people")
-    add("--confidence", type=float, help="the score from which to show found and false boxes (0.3)")
+    add("--confidence", type=float, help="the score from which to show found and false boxes")
     add_overwrite(parser)
 
 
 def compare(arguments: argparse.Namespace) -> None:
     """Run every NMS method on a detector's raw candidates, and say which is best."""
     figures = [path for path in (arguments.plot, arguments.picture) if path]
-    check_outputs(figures, [arguments.labels, arguments.detections], arguments.overwrite)
+    outputs = *figures, arguments.save
+    check_outputs(outputs, [arguments.labels, arguments.detections], arguments.overwrite)
     for path in figures:
         from ..evaluation.comparing.pictures import figure_format
 
@@ -55,28 +59,33 @@ def compare(arguments: argparse.Namespace) -> None:
             with naming(arguments.labels):
                 pictured = _pictured_image(labels, arguments.picture_id)
             background = _background(arguments, labels, pictured)
-    check_outputs(figures, inputs, arguments.overwrite)
+    check_outputs(outputs, inputs, arguments.overwrite)
     goal = goal_of(arguments.metric, labels.protocol, candidates)
 
     title, outcomes = _run(arguments, labels, candidates, goal)
     # With --tune, the tuned settings stand for their methods.
     final = {name.removesuffix(TUNED): outcome for name, outcome in outcomes.items()}
     confidence = arguments.confidence
-    if confidence is None:  # on another scale, 0.3 means nothing
+    shows_own = arguments.tune or arguments.save or goal == "count"
+    if confidence is None and not shows_own:  # on another scale, 0.3 means nothing
         confidence = _CONFIDENCE if candidates.has_probabilities else final["greedy"].confidence
     gaps = evaluation.differences(outcomes, goal)
+    best = next(iter(gaps), None)
     tables = [
         title,
         report.accuracy_table(outcomes),
         report.difference_table(outcomes, gaps, goal, confidence),
     ]
     remarks = [
-        report.missing_attributes(final, candidates),
+        report.missing_attributes(final, candidates, arguments.ablation),
         report.calls_to_paste(outcomes, goal, candidates, arguments.max_detections),
+        report.cancelling_errors(best, outcomes[best]) if best and shows_own else "",
         report.verdict(gaps, goal),
     ]
     if is_suppressed(candidates):
-        remarks = [report.ALREADY_SUPPRESSED]
+        remarks, best = [report.ALREADY_SUPPRESSED], None
+    if arguments.save and best:
+        remarks.insert(-1, _save(arguments, best, outcomes[best], candidates))
     if arguments.json:
         print(json.dumps({name: json_ready(each.metrics) for name, each in final.items()}))
         print(*filter(None, remarks), sep="\n\n", file=sys.stderr)
@@ -90,6 +99,17 @@ def compare(arguments: argparse.Namespace) -> None:
     if arguments.picture:
         image = labels.part(pictured, pictured + 1), candidates.part(pictured, pictured + 1)
         _draw_image(arguments, *image, final, confidence, background)
+    if arguments.save and not best:
+        raise ValueError(f"there is no verdict, so {arguments.save} was not written")
+
+
+def _save(arguments: argparse.Namespace, name: str, best: Outcome, candidates: Detections) -> str:
+    """Returns a remark."""
+    setting = best.for_counting(arguments.max_detections)
+    write_setting(arguments.save, setting.keywords())
+    remark = printable(f"Saved {name} to {arguments.save}, at confidence {best.confidence:.3g}.")
+    needs = " and ".join(setting.columns(candidates))
+    return f"{remark} It needs each box's {needs} from the detector." if needs else remark
 
 
 def _run(
@@ -105,6 +125,7 @@ def _run(
         return f"{images:,} images{limit}.", outcomes
     split = tuning_split(labels, arguments.tune_fraction)
     options |= {"metric": goal, "fraction": arguments.tune_fraction, "with_untuned": True}
+    options["shifts_counts"] = not arguments.save
     with naming(arguments.labels):
         outcomes = evaluation.tune(labels, candidates, settings, progress=True, **options)
     title = f"Tuned on the first {split:,} images, reported on the other {images - split:,}"
@@ -133,7 +154,7 @@ def _draw_image(
     labels: Labels,
     candidates: Detections,
     outcomes: dict[str, Outcome],
-    confidence: float,
+    confidence: float | None,
     background: np.ndarray | None,
 ) -> None:
     from ..evaluation.comparing.pictures import draw_side_by_side
@@ -141,7 +162,7 @@ def _draw_image(
     matchings = {}
     for name, outcome in outcomes.items():
         kept, _ = evaluation.suppress_all(candidates, outcome.setting, arguments.max_detections)
-        kept = kept.take(kept.scores > confidence)
+        kept = kept.take(kept.scores > (outcome.confidence if confidence is None else confidence))
         matchings[name] = Evaluation(labels, kept, None, not arguments.no_clip).matching
-    title = f"Image {labels.ids[0]} at confidence {confidence:.3g}"
-    draw_side_by_side(arguments.picture, matchings, title, background)
+    level = "each one's own confidence" if confidence is None else f"confidence {confidence:.3g}"
+    draw_side_by_side(arguments.picture, matchings, f"Image {labels.ids[0]} at {level}", background)

@@ -1,6 +1,5 @@
 """The text that `crowdnms compare` prints."""
 
-import dataclasses
 import math
 from collections.abc import Mapping
 
@@ -35,9 +34,12 @@ def accuracy_table(outcomes: Mapping[str, Outcome]) -> str:
 
 
 def difference_table(
-    outcomes: Mapping[str, Outcome], gaps: Mapping[str, Difference], goal: str, confidence: float
+    outcomes: Mapping[str, Outcome],
+    gaps: Mapping[str, Difference],
+    goal: str,
+    confidence: float | None,
 ) -> str:
-    """Best first."""
+    """Best first. With no `confidence`, each row has its own."""
     rows: list[list[str]] = []
     for name in gaps or outcomes:
         matching = outcomes[name].evaluation.matching
@@ -46,21 +48,39 @@ def difference_table(
         if gap:
             interval = "n/a" if math.isinf(gap.low) else f"{gap.low:+.2f} to {gap.high:+.2f}"
             lead = [f"{gap.value:+.2f}", interval] if rows else ["best", ""]
-        rows.append([name, *lead, *(f"{n:,}" for n in matching.counts_above(confidence))])
+        own = outcomes[name].confidence if confidence is None else confidence
+        rows.append([name, *lead, *(f"{n:,}" for n in matching.counts_above(own))])
     found = "people found" if matching.labels.classes is None else "objects found"
     header = ["method", f"{heading(goal)} against the best", "95% interval", found, "false boxes"]
+    level = "each row's own confidence" if confidence is None else f"confidence {confidence:.3g}"
     return (
-        f"{format_table(header, rows)}\nFound and false are at confidence {confidence:.3g}, "
+        f"{format_table(header, rows)}\nFound and false are at {level}, "
         f"with {matching.is_person.sum():,} to find."
     )
 
 
-def missing_attributes(outcomes: Mapping[str, Outcome], candidates: Detections) -> str:
+def cancelling_errors(name: str, outcome: Outcome) -> str:
+    """A count can be right while its boxes are not."""
+    matching = outcome.evaluation.matching
+    (found, false), wanted = matching.counts_above(outcome.confidence), matching.is_person.sum()
+    if false <= wanted / 10:
+        return ""
+    return (
+        f"At the confidence where {name} counts best, {outcome.confidence:.3g}, its {false:,} "
+        f"false boxes make up for {wanted - found:,} misses. To draw or track, take a higher one."
+    )
+
+
+def missing_attributes(
+    outcomes: Mapping[str, Outcome], candidates: Detections, wants_ablation: bool
+) -> str:
     absent = [name for name in METHODS if name not in outcomes]
     lines = [f"{name} needs {Setting(name).lacks(candidates)}." for name in absent]
     if "ma" in outcomes and outcomes["ma"].setting.zero_attributes:
         needs = Setting("ma").lacks(candidates)
         lines.append(f"ma ran with density=0, count=0; for more it needs {needs}.")
+    if wants_ablation and (needs := Setting("ma").lacks(candidates)):
+        lines.append(f"--ablation needs {needs}, so its rows are left out.")
     return "\n".join(lines)
 
 
@@ -73,12 +93,10 @@ def calls_to_paste(
         if tuned := outcomes.get(name + TUNED):
             before, after = figure(untuned, goal), figure(tuned, goal)
             helped = loss_of(after, goal) < loss_of(before, goal)
-            setting = (tuned if helped else untuned).setting
-            options = {**setting.options, **({} if cap is None else {"max_detections": cap})}
             change = f"{heading(goal)} {cell(before)} to {cell(after)}"
             lines += [
                 f"# {name}: tuning took {change}" + ("" if helped else ", so keep the defaults"),
-                dataclasses.replace(setting, options=options).call(candidates),
+                (tuned if helped else untuned).for_counting(cap).call(candidates),
             ]
     return "\n".join(lines)
 

@@ -14,6 +14,7 @@ from ..evaluation import Detections, Labels
 from ..evaluation.metrics import METRICS
 from .common import add_label_choices, natural
 
+_FEWEST_UNLABELLED = 10  # images; fewer may all hold a strong false box by chance
 _HEADINGS = {
     "ap": "AP",
     "mr": "MR⁻²",
@@ -38,6 +39,11 @@ def add_options(parser: argparse.ArgumentParser, second: str) -> None:
         help="the labels' category for each of the detector's classes, or 'same'",
     )
     add("--match-by", choices=("id", "name"), help="how the results' ids name the labelled images")
+    add(
+        "--labelled-only",
+        action=argparse.BooleanOptionalAction,
+        help="score only the images that have a label, such as a few frames of a video",
+    )
     add("--max-detections", type=natural, metavar="K", help="per image; by default no cap")
     add("--images", type=Path, metavar="FOLDER", help="where to read unknown image sizes")
     add("--no-clip", action="store_true", help="do not clip boxes; figures then are unofficial")
@@ -73,7 +79,18 @@ def read_files(arguments: argparse.Namespace) -> tuple[Labels, Detections]:
     if detections.are_shares:
         _add_sizes(labels, labels.ids, arguments.images)
     with naming(arguments.detections):
+        if arguments.labelled_only:
+            detections = detections.among(labels, arguments.match_by)
         detections = detections.aligned(labels, arguments.match_by, arguments.class_map)
+    labelled = np.unique(labels.image)
+    if arguments.labelled_only:
+        labels, detections = labels.only(labelled), detections.only(labelled)
+    elif arguments.labelled_only is None and _seems_partly_labelled(labels, detections):
+        raise ValueError(
+            f"{arguments.labels}: only {len(labelled):,} of its {len(labels.ids):,} images have a "
+            "label, yet the detector finds as much in the others. Give --labelled-only to score "
+            "just those, or --no-labelled-only if the others are truly empty"
+        )
     with_boxes = [labels.ids[at] for at in np.flatnonzero(np.bincount(detections.image))]
     _add_sizes(
         labels, [each for each in with_boxes if each not in detections.sizes], arguments.images
@@ -86,6 +103,17 @@ def read_files(arguments: argparse.Namespace) -> tuple[Labels, Detections]:
             "everyone there counts as missed"
         )
     return labels, detections
+
+
+def _seems_partly_labelled(labels: Labels, detections: Detections) -> bool:
+    """Whether most images have no label, and yet have boxes as strong as those that do."""
+    has_label = np.bincount(labels.image, minlength=len(labels.ids)) > 0
+    if labels.has_other_classes or (~has_label).sum() < max(has_label.sum(), _FEWEST_UNLABELLED):
+        return False
+    best = np.full(len(labels.ids), -np.inf)
+    np.maximum.at(best, detections.image, detections.scores)
+    typical = np.sort(best[has_label])[has_label.sum() // 10]  # a weak one, among the labelled
+    return bool(typical > -np.inf and (best[~has_label] >= typical).mean() > 0.5)
 
 
 def _add_sizes(labels: Labels, ids: list[str], folder: Path | None) -> None:

@@ -11,7 +11,7 @@ from .._inputs import shape_boxes, shape_column
 from .alignment import ClassMap, align
 from .categories import NO_CLASS
 from .labels import Labels
-from .names import id_text
+from .names import find_known, id_text
 from .tables import ScoredTable, Size, ranks_in, starts_of
 
 ATTRIBUTES = ("density", "count", "overlap", "nearby")
@@ -92,6 +92,11 @@ class Detections(ScoredTable):
             class_map: {class here: the labels' category}, or "same" to trust equal numbers.
         """
         return align(self, labels, match_by, class_map)
+
+    def among(self, labels: Labels, match_by: str | None = None) -> "Detections":
+        """Without the images that the labels do not have."""
+        known = find_known(self.ids, labels.ids, labels.namings(), self.file_names, match_by)
+        return self.only(known) if known else self  # with none, `aligned` says what is wrong
 
     def check_pixels(self) -> None:
         if self.are_shares:

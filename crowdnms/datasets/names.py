@@ -142,6 +142,38 @@ def _best(attempts: Iterable[Fits]) -> Fits:
     return min(tried, key=lambda fits: len(_strays(fits)))
 
 
+def _ambiguous(image: str, by_id: str, by_name: str) -> ValueError:
+    return ValueError(
+        f"the ids fit the labels both as ids and as file names, but differently: "
+        f"{image!r} is {by_id!r} or {by_name!r}. Give --match-by id or --match-by name"
+    )
+
+
+def find_known(
+    ids: Sequence[str],
+    known: Sequence[str],
+    namings: Sequence[Sequence[str]],
+    files: Mapping[str, str],
+    match_by: str | None,
+) -> list[int]:
+    """The positions of those `ids` that the labels have, where they may lack any number."""
+
+    def best(attempts: Iterable[Fits]) -> dict[int, list[int]]:
+        return max(({n: fit for n, fit in enumerate(each) if fit} for each in attempts), key=len)
+
+    by_id = best(_match_ids(ids, known, spell) for spell in _ID_WAYS.values())
+    by_name = best(match_names([files.get(i, i) for i in ids], naming) for naming in namings)
+    if match_by:
+        return list(by_id if match_by == "id" else by_name)
+    if list(namings[:1]) == [known]:  # the labels' ids are their names
+        return list(by_name if len(by_name) >= len(by_id) else by_id)
+    if files or not by_id or not by_name or by_id == by_name:
+        return list(by_name if files else by_name or by_id)
+    n = next(n for n in (*by_id, *by_name) if by_id.get(n) != by_name.get(n))
+    meanings = (namings[0][way[n][0]] if n in way else "no image" for way in (by_id, by_name))
+    raise _ambiguous(ids[n], *meanings)
+
+
 def find_positions(
     ids: Sequence[str],
     known: Sequence[str],
@@ -166,11 +198,7 @@ def find_positions(
         fits = _best(match_names(asked, naming) for naming in namings)
         if match_by is None and not files and ids_fit and not _strays(fits) and fits != by_id:
             n = next(n for n, (a, b) in enumerate(zip(fits, by_id, strict=True)) if a != b)
-            raise ValueError(
-                f"the ids fit the labels both as ids and as file names, but differently: "
-                f"{ids[n]!r} is {namings[0][by_id[n][0]]!r} or {namings[0][fits[n][0]]!r}. "
-                "Give --match-by id or --match-by name"
-            )
+            raise _ambiguous(ids[n], namings[0][by_id[n][0]], namings[0][fits[n][0]])
         # File names on both sides have the last word, even where ids happen to fit.
         if match_by is None and (ids_are_names or not files):
             fits = _best([fits, by_id])
@@ -184,4 +212,6 @@ def find_positions(
         raise ValueError(f"{subject} could be {first!r} or {second!r}")
     examples = ", ".join(map(repr, shown[:3]))
     hint = ". The ids do fit; to go by them, give --match-by id" if files and ids_fit else ""
+    if what == "a detection" and not hint and any(fits):
+        hint = ". To score only the images that have labels, give --labelled-only"
     raise ValueError(f"{subject} is not among the labelled images ({examples}, ...){hint}")

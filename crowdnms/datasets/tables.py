@@ -138,8 +138,14 @@ class Table:
 
     def part(self: Own, begin: int, end: int) -> Own:
         """The images at positions begin..end-1."""
-        part = self.take((self.image >= begin) & (self.image < end))
-        part.ids, part.image = self.ids[begin:end], part.image - begin
+        return self.only(np.arange(len(self.ids))[begin:end])
+
+    def only(self: Own, positions: Array) -> Own:
+        """The images at these ascending positions."""
+        places = np.full(len(self.ids), -1)
+        places[positions] = np.arange(len(positions))
+        part = self.take(places[self.image] >= 0)
+        part.ids, part.image = [self.ids[at] for at in positions], places[part.image]
         part.sizes = {key: self.sizes[key] for key in part.ids if key in self.sizes}
         return part
 

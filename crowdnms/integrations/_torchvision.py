@@ -45,8 +45,8 @@ class _Postprocessing:
             "score_threshold": self.owner.score_thresh,
             "max_detections": self.owner.detections_per_img,
         }
-        function, attributes = FUNCTIONS[self.method], METHODS[self.method].attributes
-        return function(boxes, scores, *[0] * len(attributes), classes=labels, **own | self.options)
+        zeros = dict.fromkeys(METHODS[self.method].attributes, 0)
+        return FUNCTIONS[self.method](boxes, scores, classes=labels, **zeros | own | self.options)
 
     def batched_nms(self, boxes: Any, scores: Any, labels: Any, iou_threshold: float) -> Any:
         if self.method == "greedy" and not self.options:

@@ -29,7 +29,7 @@ def swap_ultralytics_nms(model: Any, method: str = "soft", **options: Any) -> An
     for name in ("classes", "class_agnostic", "multi_label", "box_format", "angles"):
         if name in options:
             raise TypeError(f"{name} is no option here: Ultralytics decides it in each call")
-    swap.detect(np.zeros((0, 4)), np.zeros((0, len(model.names))))  # a bad option fails now
+    swap.detect([], [])  # a bad option fails now
 
     # First in line, since a tracker's own callback may wrap the function that ours puts in place.
     for event in ("on_predict_start", "on_val_start"):
@@ -116,7 +116,8 @@ class _Swap:
         scores = raw[:, 4:end]
         boxes = raw[:, :4].clone()
         boxes[:, 2:].clamp_(min=0)  # a head may predict a negative size; such a box hits nothing
-        if self.method == "greedy":  # Ultralytics hits above the threshold, not at it
+        if self.method == "greedy" and iou != self.options.get("iou_threshold"):
+            # Ultralytics hits above its threshold, not at it.
             iou = float(np.nextafter(np.float32(iou), np.float32(1)))
         cap = self.options.get("max_detections", max_det)
         found = self.detect(

@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 
 from ..._io.notices import notify
-from ..._methods import FUNCTIONS
+from ..._methods import DEFAULTS, FUNCTIONS
 from ..._options import METHODS, one_of, whole_number
 from ...datasets.detections import Detections
 from ...datasets.labels import Labels
 from ..metrics import Evaluation
 
 _FEWEST_TO_JUDGE = 20  # boxes; fewer may lack duplicates by chance
+_ALWAYS_NAMED = "iou_threshold", "score_threshold", "max_detections"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,11 +46,23 @@ class Setting:
             needs.append("scores of at least 0, not logits")
         return " and ".join(needs)
 
+    def keywords(self) -> dict[str, Any]:
+        """The same for `postprocess` and the swaps, which have defaults of their own. The caller
+        adds the attributes that it reads."""
+        if self.count_shift and not self.zero_attributes:
+            raise ValueError("postprocess has no keyword that shifts a count")
+        defaults = DEFAULTS[self.method]
+        keywords = {"method": self.method} | {name: defaults[name] for name in _ALWAYS_NAMED}
+        if self.zero_attributes:
+            keywords |= {"density": 0, "count": self.count_shift}
+        return keywords | dict(self.options)
+
     def call(self, candidates: Detections) -> str:
         """The same as Python, ready to paste."""
         attributes = ["0", "0"] if self.zero_attributes else list(self.columns(candidates))
         if self.count_shift:
-            attributes[1] += f" {'-' if self.count_shift < 0 else '+'} {abs(self.count_shift)}"
+            shift = f"{'-' if self.count_shift < 0 else '+'} {abs(self.count_shift)}"
+            attributes[1] = str(self.count_shift) if self.zero_attributes else f"count {shift}"
         options = [f"{name}={value!r}" for name, value in self.options.items()]
         if candidates.classes is not None:
             options.append("classes=classes")
@@ -67,11 +80,11 @@ ABLATION = {
 
 
 def default_settings(candidates: Detections, ablation: bool = False) -> dict[str, Setting]:
-    """Each method that the candidates allow. MA runs on zeros if it has no attributes."""
+    """Each method that the candidates allow. MA runs on zeros if it has no attributes. Its
+    ablation does not: on zeros no overlap is weak."""
     settings = {method: Setting(method) for method in METHODS} | (ABLATION if ablation else {})
     if candidates.density is None or candidates.count is None:
-        for name, setting in settings.items():
-            settings[name] = dataclasses.replace(setting, zero_attributes=setting.method == "ma")
+        settings["ma"] = Setting("ma", zero_attributes=True)
     return {name: setting for name, setting in settings.items() if not setting.lacks(candidates)}
 
 
@@ -135,6 +148,13 @@ class Outcome:
     count_error: float  # mean absolute error in people per image, at `confidence`
     confidence: float
     evaluation: Evaluation = dataclasses.field(repr=False)
+
+    def for_counting(self, max_detections: int | None = None) -> Setting:
+        """Its setting, with its confidence as the `score_threshold`."""
+        options = {**self.setting.options, "score_threshold": self.confidence}
+        if max_detections is not None:
+            options.setdefault("max_detections", max_detections)
+        return dataclasses.replace(self.setting, options=options)
 
 
 def compare(

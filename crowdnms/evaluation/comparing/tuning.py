@@ -101,13 +101,15 @@ def tune(
     max_detections: int | None = None,
     progress: bool = False,
     with_untuned: bool = False,
+    shifts_counts: bool = True,
 ) -> dict[str, Outcome]:
     """Tune on the first `fraction` of the images, and return the winners' outcomes on the rest.
 
     `metric` is one of the protocol's (by default the first), or "count" for the counting error,
     which also tunes `score_threshold`. Options that a setting already names stay fixed. With
     `with_untuned`, each setting is reported as given too, and its winner as "NAME, tuned". The
-    confidence of every outcome is fitted on the first images.
+    confidence of every outcome is fitted on the first images. Without `shifts_counts`, MA's
+    predicted counts stay as they are, so that every winner has `keywords()`.
     """
     goal = goal_of(metric, protocol or labels.protocol, candidates)
     candidates = candidates.aligned(labels)
@@ -121,6 +123,9 @@ def tune(
 
     def loss(setting: Setting) -> float:
         if setting.lacks(candidates) and setting not in given.values():  # a decay, on logits
+            return math.inf
+        is_shifted = setting.count_shift and not setting.zero_attributes
+        if is_shifted and not shifts_counts and setting not in given.values():
             return math.inf
         evaluation = evaluate_early(setting)
         value = evaluation.counting_error()[0] if goal == "count" else evaluation.metric(goal)

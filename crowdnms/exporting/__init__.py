@@ -1,1 +1,0 @@
-"""Serves `crowdnms export`: appends `postprocess` to a detector's ONNX model."""
