@@ -73,7 +73,7 @@ def main() -> None:
         pairs: dict[str, list[tuple[float, float]]] = {name: [] for name in jobs}
         for _ in range(3):
             for name, words in jobs.items():
-                alone, start = time_runtime(model, 60), time_command(model, images[0], *options)
+                alone, start = time_runtime(model, 100), time_command(model, images[0], *options)
                 frame = (time_command(model, *words, *options) - start) / (len(images) - 1)
                 pairs[name].append((frame, alone))
     rows = []

@@ -21,7 +21,7 @@ from ..datasets.names import ids_of_files
 from ..evaluation import Detections, read_labels, write_candidates, write_results
 from ..evaluation.comparing.comparison import notify_of_cap
 from .predict_models import is_onnx, open_model
-from .predict_people import Finder, one_ahead
+from .predict_people import Finder
 
 
 def predict_images(arguments: argparse.Namespace) -> None:
@@ -46,9 +46,9 @@ def predict_images(arguments: argparse.Namespace) -> None:
 
     faults: list[str] = []
     candidates, kept, sizes, total, capped = {}, {}, {}, 0, 0
-    with contextlib.closing(one_ahead(_read(finder, paths, faults))) as images:
-        for name, image, prepared in progress_bar("detecting", len(paths), True, iterable=images):
-            found, sizes[name] = finder.find(prepared), image.size
+    with contextlib.closing(finder.find_in(_read(paths, faults))) as images:
+        for (name, image), found in progress_bar("detecting", len(paths), True, iterable=images):
+            sizes[name] = image.size
             kept[name] = {"boxes": found.boxes, "scores": found.scores}
             if arguments.candidates:
                 candidates[name] = found.candidates
@@ -104,10 +104,8 @@ def _list_images(
     return paths, names | labelled_names, category  # an id alone could mean another image
 
 
-def _read(
-    finder: Finder, paths: Mapping[str, Path], faults: list[str]
-) -> Iterator[tuple[str, Any, Any]]:
-    """Each readable image's id, picture and prepared form. The others are noted in `faults`."""
+def _read(paths: Mapping[str, Path], faults: list[str]) -> Iterator[tuple[tuple[str, Any], Any]]:
+    """The readable images, for `find_in`. The others are noted in `faults`."""
     for name, path in paths.items():
         try:
             image = open_image(path)
@@ -115,4 +113,4 @@ def _read(
             faults.append(str(error))
             notify(f"skipped {error}")
             continue
-        yield name, image, finder.model.prepare(image)
+        yield (name, image), image

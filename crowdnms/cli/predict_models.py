@@ -19,10 +19,10 @@ _NEITHER = "is neither a crowdnms checkpoint nor an ONNX model, or is cut off"
 
 @dataclasses.dataclass(frozen=True)
 class Model:
-    prepare: Callable[[Any], Any]  # a PIL image; it may run beside `candidates`
-    # From what was prepared, the lowest score that matters, and the method whose attributes are
+    # From a PIL image, the lowest score that matters, and the method whose attributes are
     # wanted, or None for all. The columns are as in `Detections`.
     candidates: Callable[[Any, float, str | None], dict[str, Array]]
+    images_at_once: int = 1
     has_attributes: bool = False
     has_nms: bool = False  # its candidates are final
     class_name: str | None = None
@@ -63,7 +63,7 @@ def _open_checkpoint(arguments: argparse.Namespace) -> Model:
     def candidates(image: Any, _: float, method: str | None) -> dict[str, Array]:
         return detector.candidates(image, HEADS[method]) if method else detector.candidates(image)
 
-    return Model(lambda image: image, candidates, has_attributes=True)
+    return Model(candidates, has_attributes=True)
 
 
 def _open_onnx(arguments: argparse.Namespace) -> Model:
@@ -90,8 +90,8 @@ def _open_onnx(arguments: argparse.Namespace) -> Model:
         head = tried.find_head(layout, box_format, arguments.head, arguments.num_classes)
     detector = running.OnnxDetector(path, tried, head, layout, normalize, arguments.category)
     return Model(
-        detector.prepare,
-        lambda prepared, floor, _: detector.candidates(prepared, floor),
+        lambda image, floor, _: detector.candidates(image, floor),
+        images_at_once=models.RUNS_AT_ONCE,
         has_nms=has_nms,
         class_name=detector.class_name,
         normalize=detector.normalize,

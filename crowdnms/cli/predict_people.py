@@ -1,8 +1,9 @@
 """From any model's candidates to people: what `crowdnms predict` does to each image or frame."""
 
 import argparse
-import concurrent.futures
-from collections.abc import Generator, Iterator
+import collections
+from collections.abc import Generator, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
 from .._arrays import Array
@@ -23,15 +24,6 @@ class Found(NamedTuple):
     boxes: Array  # of those kept, best first
     scores: Array
     was_capped: bool
-
-
-def one_ahead(items: Iterator[Item]) -> Generator[Item, None, None]:
-    """Another thread makes the next item while the caller works on this one."""
-    with concurrent.futures.ThreadPoolExecutor(1) as thread:
-        coming = thread.submit(next, items, None)
-        while (item := coming.result()) is not None:
-            coming = thread.submit(next, items, None)
-            yield item
 
 
 class Finder:
@@ -58,10 +50,26 @@ class Finder:
         is_its_own = self.model.has_nms and not self.confidence
         return "above the model's threshold" if is_its_own else f"above {self.confidence}"
 
-    def find(self, prepared: Any) -> Found:
+    def find_in(
+        self, images: Iterable[tuple[Item, Any]]
+    ) -> Generator[tuple[Item, Found], None, None]:
+        """For each item and its PIL image, in order. The model runs while the next are read."""
+        waiting: collections.deque[tuple[Item, Future[Found]]] = collections.deque()
+        threads = ThreadPoolExecutor(self.model.images_at_once)
+        try:
+            for item, image in images:
+                waiting.append((item, threads.submit(self._find, image)))
+                if len(waiting) > self.model.images_at_once:
+                    oldest, found = waiting.popleft()
+                    yield oldest, found.result()
+            yield from ((item, found.result()) for item, found in waiting)
+        finally:
+            threads.shutdown(cancel_futures=True)
+
+    def _find(self, image: Any) -> Found:
         floor, cap = min(_LOWEST_CANDIDATE, self.confidence), self._cap
         method = None if self._wants_all_attributes else self.method
-        found = self.model.candidates(prepared, floor, method)
+        found = self.model.candidates(image, floor, method)
         boxes, scores = found["boxes"], found["scores"]
         if self.model.has_nms:
             passes = scores > (self._keywords["score_threshold"] or 0)

@@ -18,7 +18,7 @@ from .._io.outputs import check_outputs, growing
 from .._io.video import Frame, Video, VideoWriter
 from ..evaluation import Detections, write_candidates
 from .predict_models import open_model
-from .predict_people import Finder, one_ahead
+from .predict_people import Finder
 
 _MOST_CANDIDATES = 10_000_000  # about 1.5 GB while they are written
 
@@ -40,11 +40,11 @@ def _mot_rows(number: int, boxes: Array, scores: Array) -> bytes:
     ).encode()
 
 
-def _read(finder: Finder, video: Video, width: int) -> Iterator[tuple[Frame, Any]]:
+def _read(video: Video, width: int) -> Iterator[tuple[Frame, Any]]:
     for frame in video:
         is_square = width == frame.image.width
         shown = frame.image if is_square else frame.image.resize((width, frame.image.height))
-        yield frame, finder.model.prepare(shown)
+        yield frame, shown
 
 
 def predict_video(arguments: argparse.Namespace) -> None:
@@ -68,10 +68,9 @@ def predict_video(arguments: argparse.Namespace) -> None:
         interruption = stack.enter_context(Interruption())
         is_quiet = bool(counts or arguments.candidates)
         bar = stack.enter_context(progress_bar("detecting", video.stated_frames or 0, is_quiet))
-        frames = stack.enter_context(contextlib.closing(one_ahead(_read(finder, video, width))))
+        frames = stack.enter_context(contextlib.closing(finder.find_in(_read(video, width))))
         candidates, held, total, most = {}, 0, 0, 0
-        for frame, prepared in frames:
-            found = finder.find(prepared)
+        for frame, found in frames:
             boxes, scores = found.boxes * stretch, found.scores
             if found.was_capped:
                 notify("the cap on detections (--max-detections) cut boxes in some frames")

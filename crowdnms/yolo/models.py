@@ -16,11 +16,13 @@ from onnx.external_data_helper import ExternalDataInfo
 from .._arrays import Array
 from .._io.files import as_input
 from .._results import Detected
+from .._threads import get_num_threads
 from ..onnx.builder import Shape
 
 Arrays = Mapping[str, Array]  # a model's inputs or outputs, by name
 _LARGEST_FILE = 2**31 - 2**20  # protobuf's limit, less room for the new nodes
 _USUAL_SIDE = 640
+RUNS_AT_ONCE = 2  # one keeps the processor or GPU busy while the other prepares its image
 
 
 def read_model(path: Path, failure: str = "cannot be read as an ONNX model") -> ModelProto:
@@ -105,8 +107,8 @@ class Session:
         onnxruntime.disable_telemetry_events()
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 4  # an error is raised, and need not be logged as well
-        # Idle threads would spin, and take the core on which the next frame is prepared.
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        # Each caller works beside the session's own threads, so together they just fill the CPUs.
+        options.intra_op_num_threads = max(get_num_threads() - RUNS_AT_ONCE + 1, 1)
         self._failure, providers = failure, [*providers, "CPUExecutionProvider"]
         with self._naming_errors():
             self._own = onnxruntime.InferenceSession(model.SerializeToString(), options, providers)

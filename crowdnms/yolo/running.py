@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import av
 import numpy as np
 import onnxruntime
-from av.video.reformatter import VideoReformatter
 from PIL import Image
 
 from .._arrays import Array
@@ -19,7 +18,7 @@ from .models import class_names, image_size, metadata_of
 from .trial import Trial
 
 _GREY = 114
-_GPU_PROVIDERS = ("CUDAExecutionProvider", "ROCMExecutionProvider", "DmlExecutionProvider")
+_GPU_PROVIDERS = ("CUDAExecutionProvider", "ROCMExecutionProvider")
 
 
 def choose_providers(device: str | None) -> list[tuple[str, dict[str, Any]]]:
@@ -34,7 +33,7 @@ def choose_providers(device: str | None) -> list[tuple[str, dict[str, Any]]]:
     return [(name, {"device_id": int(named[1] or 0)}) for name in present[:1]]
 
 
-class Prepared(NamedTuple):
+class _Prepared(NamedTuple):
     pixels: Array  # the model's input
     offset: Array  # [4], of the image within it
     scale: Array  # [4], from its pixels to the image's
@@ -61,15 +60,15 @@ class OnnxDetector:
         ((self._input, self._like),) = trial.inputs.items()
         if self._like.dtype.kind != "f" and self.normalize != "none":
             raise ValueError(f"{path} takes {self._like.dtype} pixels, so give --normalize none")
-        self._size, self._scaler = image_size(self._like.shape), VideoReformatter()
+        self._size = image_size(self._like.shape)
 
         names = class_names(trial.model)
         count = head.classes if head else int(metadata_of(trial.model).get("crowdnms_classes", 0))
         self._label = _choose_class(path, names, count, category)
         self.class_name = names[self._label] if self._label < len(names) else None
 
-    def prepare(self, image: Image.Image) -> Prepared:
-        """Scales the image to fit, on grey. Another thread may do this during `candidates`."""
+    def _prepare(self, image: Image.Image) -> _Prepared:
+        """Scales the image to fit, on grey."""
         factor = min(own / theirs for own, theirs in zip(self._size, image.size, strict=True))
         width, height = (max(round(side * factor), 1) for side in image.size)
         left = top = 0
@@ -77,7 +76,7 @@ class OnnxDetector:
             left, top = (self._size[0] - width) // 2, (self._size[1] - height) // 2
         # FFmpeg scales three times as fast as Pillow, and gives a plane for each colour.
         frame = av.VideoFrame.from_numpy_buffer(np.asarray(image), "rgb24")
-        scaled = self._scaler.reformat(frame, width, height, "gbrp", interpolation="BILINEAR")
+        scaled = frame.reformat(width, height, "gbrp", interpolation="BILINEAR")
         planes = np.empty((3, *self._size[::-1]), np.float32)
         for plane, colour, mean, std in zip(planes, *NORMALIZATIONS[self.normalize], strict=True):
             own = scaled.planes["GBR".index(colour)]
@@ -89,10 +88,11 @@ class OnnxDetector:
         pixels = planes.transpose(1, 2, 0) if self._like.shape[3] == 3 else planes
         pixels = np.ascontiguousarray(np.broadcast_to(pixels, self._like.shape), self._like.dtype)
         scale = np.array([image.width / width, image.height / height] * 2, np.float32)
-        return Prepared(pixels, np.array([left, top] * 2, np.float32), scale)
+        return _Prepared(pixels, np.array([left, top] * 2, np.float32), scale)
 
-    def candidates(self, prepared: Prepared, floor: float) -> dict[str, Array]:
+    def candidates(self, image: Image.Image, floor: float) -> dict[str, Array]:
         """The xyxy `boxes` and the `scores`, above `floor`, of anchors whose best class is ours."""
+        prepared = self._prepare(image)
         outputs, head = self._session.run({self._input: prepared.pixels}), self._head
         if head is None:
             boxes, scores, labels = (outputs[name][0] for name in ("boxes", "scores", "labels"))
