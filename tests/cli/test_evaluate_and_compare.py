@@ -147,12 +147,13 @@ def test_compare_without_attributes():
     )
     printed = run("compare labels.odgt results.jsonl --ablation")
     for text in (
-        "ma_strong_weak",
+        "--ablation needs density and count",
         "adaptive needs density",
         "noh needs density and nearby",
         "density=0, count=0",
     ):
         assert text in printed
+    assert "ma_strong" not in printed
 
 
 def colours(path):

@@ -20,11 +20,10 @@ from crowdnms.evaluation import read_detections
 from crowdnms.scenes import write_data_set
 
 av = pytest.importorskip("av")
-pytest.importorskip("timm")
 
-from crowdnms import detector  # noqa: E402
 from crowdnms._io.video import Video  # noqa: E402
-from crowdnms.detector.inference import People  # noqa: E402
+from crowdnms.cli import predict_video  # noqa: E402
+from crowdnms.cli.predict_models import Model  # noqa: E402
 
 OUTPUTS = "--out det.txt --counts counts.csv --draw drawn"
 WIDTH, HEIGHT = 96, 64
@@ -39,19 +38,18 @@ class WhiteFinder:
     """In place of a trained model: its one person is the white part of the picture."""
 
     def __init__(self):
-        self.sizes, self.actions = [], {}
+        self.sizes = []
 
     def __call__(self, image, *_, **__):
         self.sizes.append(image.size)
-        self.actions.get(len(self.sizes), lambda: None)()
         box = image.convert("L").point(lambda grey: 255 * (grey > 160)).getbbox()
-        return People(np.reshape(box or [], (-1, 4)), np.array([0.9] if box else []))
+        return {"boxes": np.reshape(box or [], (-1, 4)), "scores": np.array([0.9] if box else [])}
 
 
 @pytest.fixture
 def finder(monkeypatch):
     finder = WhiteFinder()
-    monkeypatch.setattr(detector, "load", lambda *_, **__: finder)
+    monkeypatch.setattr(predict_video, "open_model", lambda _: Model(finder))
     return finder
 
 
@@ -105,6 +103,7 @@ def counts():
 
 @pytest.mark.filterwarnings("ignore:the model.s 200 proposals")
 def test_a_video_gives_the_boxes_of_its_frames_as_images():
+    pytest.importorskip("timm")
     write_data_set(Path("set"), 5)
     run("train set/train.odgt set --preset tiny --steps 1 --out run")
     encode("a.mov", map(Image.open, sorted(Path("set/Images").iterdir())), "png", "rgb24")
@@ -279,7 +278,6 @@ def test_what_cannot_be_read_is_refused_and_earlier_outputs_stay(finder):
         message = run(f"predict run {name} {OUTPUTS} --overwrite", 1)
         assert (name in message, cause in message) == (True, True), message
     for words, cause in {
-        "a.mp4 --candidates a.npz": "is for images",
         "a.mp4 --only a.odgt": "is for images",
         "a.mp4 --out a.json": "MOT rows",
         "a.mp4 --draw b.avi": "a folder or an .mp4 file",
@@ -306,19 +304,28 @@ def test_outputs_are_replaced_only_when_asked_and_inputs_never(finder):
     assert len(counts()) == len(table("det.txt")) == len(frames("drawn/a.people.mp4")) == 4
 
 
-def test_an_interrupted_run_keeps_what_it_has_done(finder):
+def test_an_interrupted_run_keeps_what_it_has_done(finder, monkeypatch):
     encode("a.mp4", walk(80))
-    finder.actions[40] = lambda: shutil.copytree(".", f"../{Path.cwd().name}-killed")
-    finder.actions[50] = lambda: signal.raise_signal(signal.SIGINT)
+    killed = Path(f"../{Path.cwd().name}-killed")  # the files as a kill would have left them
+    mot_rows = predict_video._mot_rows
+
+    def before_writing(number, *found):
+        if number == 40:
+            shutil.copytree(".", killed)
+        if number == 50:
+            signal.raise_signal(signal.SIGINT)
+        return mot_rows(number, *found)
+
+    monkeypatch.setattr(predict_video, "_mot_rows", before_writing)
     usual = signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs ignore it
     try:
         assert "stopped after frame 50" in run(f"predict run a.mp4 {OUTPUTS}", 130)
     finally:
         signal.signal(signal.SIGINT, usual)
     assert len(counts()) == len(table("det.txt")) == len(frames("drawn/a.people.mp4")) == 50
-    killed = Path(f"../{Path.cwd().name}-killed")  # the files as a kill would have left them
     assert len(table(killed / "det.txt")) == len(table(killed / "counts.csv", skiprows=1)) == 39
     assert len(frames(killed / "drawn/a.people.mp4")) == 30
+    monkeypatch.setattr(predict_video, "_mot_rows", mot_rows)
     run(f"predict run a.mp4 --out {killed}/det.txt --draw {killed}/drawn --overwrite")
 
 

@@ -54,6 +54,15 @@ def test_torchvision_detectors(name):
     assert_array_equal(soft["scores"].detach(), kept.scores)
     torch.testing.assert_close(model(images), original)
 
+    setting = {"method": "ma", "density": 0, "count": 0, "c1": 2, "score_threshold": 0.006}
+    setting |= {"iou_threshold": 0.4, "max_detections": cap}
+    wanted = crowdnms.postprocess(
+        raw["boxes"], torch.eye(3)[raw["labels"]] * raw["scores"][:, None], **setting
+    )
+    found = swap_torchvision_nms(copy.deepcopy(model), **setting)(images)[0]
+    assert len(wanted.boxes) > 5
+    assert_array_equal(found["boxes"].detach(), wanted.boxes)
+
     strict = copy.deepcopy(model)
     getattr(strict, "roi_heads", strict).score_thresh = 0.9999
     assert len(strict(images)[0]["boxes"]) == 0

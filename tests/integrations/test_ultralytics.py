@@ -100,6 +100,21 @@ def test_rescoring_is_the_method_on_the_librarys_candidates(make, task, method):
     assert_same_results(model(FRAME, conf=0.9, **QUIET), [expected])
 
 
+@pytest.mark.parametrize(
+    "setting", [{"method": "greedy"}, {"method": "ma", "density": 0, "count": 0}]
+)
+def test_a_saved_setting_gives_what_postprocess_gives(make, setting):
+    model, setting = make("detect"), setting | {"iou_threshold": 0.4, "score_threshold": 0.3}
+    found = swap_ultralytics_nms(model, **setting)(FRAME, **QUIET)[0].boxes
+    raw = model.predictor.model(model.predictor.preprocess([FRAME]))
+    while not torch.is_tensor(raw):
+        raw = raw[0]
+    wanted = crowdnms.postprocess(raw[0, :4].T, raw[0, 4:].T, box_format="cxcywh", **setting)
+    assert len(found) > 5
+    assert_array_equal(found.conf, wanted.scores)
+    assert_allclose(found.xyxy, wanted.boxes.clamp(0, 96), atol=1e-4)
+
+
 def test_rotated_boxes_are_suppressed_by_their_true_iou(make, tmp_path):
     model = make("yolov8n-obb")
     everything = model(FRAME, iou=1, **QUIET)[0].obb
