@@ -30,6 +30,8 @@ GAINS = (("ma", "greedy"), ("noh", "greedy"), ("ma", "soft"), ("ma", ZEROS), ("m
 def with_label_attributes(labels: Labels, candidates: Detections) -> tuple[Detections, np.ndarray]:
     """The same boxes with a perfect head's attributes, and which boxes match a person."""
     ideal, matches = copy.deepcopy(candidates), np.zeros(len(candidates), bool)
+    ideal.density, ideal.count, ideal.overlap = np.zeros((3, len(candidates)), np.float32)
+    ideal.nearby = np.zeros((len(candidates), 4), np.float32)
     for position, rows in enumerate(candidates.rows_by_image()):
         boxes, (people, _) = candidates.boxes[rows], labels.in_image(position)
         for name, column in label_attributes(boxes, people).items():

@@ -65,9 +65,10 @@ class Rule(NamedTuple):
     kind: int
     box_format: int  # a position in BOX_FORMATS
     metric: int  # a position in METRICS
-    adaptive_gate: bool  # the gate is N_m, not N_t
-    allow_inverted: bool
-    check_values: bool
+    # These three are 0 or 1, since Triton 3.6's interpreter takes no bool.
+    adaptive_gate: int  # the gate is N_m, not N_t
+    allow_inverted: int
+    check_values: int
     gate: float  # N_t
     shrink: float  # the share of its size that a box loses on each side to leave its core
     score_floor: float
@@ -213,9 +214,9 @@ def _remembered_options(
         kind=kind,
         box_format=BOX_FORMATS.index(one_of("box_format", box_format, BOX_FORMATS)),
         metric=METRICS.index(one_of("metric", own.get("metric", "iou"), METRICS)),
-        adaptive_gate=method == "adaptive" or not weak_suppression,
-        allow_inverted=method == "drop_in",
-        check_values=flag("check_values", check_values),
+        adaptive_gate=int(method == "adaptive" or not weak_suppression),
+        allow_inverted=int(method == "drop_in"),
+        check_values=int(flag("check_values", check_values)),
         gate=real_number("iou_threshold", iou_threshold, 0, 1),
         shrink=0.0,
         score_floor=real_number("score_threshold", score_floor, least_score),

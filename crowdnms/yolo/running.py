@@ -79,7 +79,7 @@ class OnnxDetector:
         scaled = frame.reformat(width, height, "gbrp", interpolation="BILINEAR")
         planes = np.empty((3, *self._size[::-1]), np.float32)
         for plane, colour, mean, std in zip(planes, *NORMALIZATIONS[self.normalize], strict=True):
-            own = scaled.planes["GBR".index(colour)]
+            own: Any = scaled.planes["GBR".index(colour)]
             values = np.frombuffer(own, np.uint8).reshape(height, -1)[:, :width]
             plane[:top] = plane[top + height :] = plane[:, :left] = plane[:, left + width :] = _GREY
             plane[top : top + height, left : left + width] = values
