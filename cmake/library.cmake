@@ -17,7 +17,7 @@ if(CMAKE_SYSTEM_NAME STREQUAL Linux)  # libstdc++'s templates ignore hidden visi
 endif()
 
 set(package ${CMAKE_INSTALL_LIBDIR}/cmake/crowdnms)
-write_basic_package_version_file(crowdnms-config-version.cmake COMPATIBILITY SameMinorVersion)
+write_basic_package_version_file(crowdnms-config-version.cmake COMPATIBILITY SameMajorVersion)
 install(TARGETS crowdnms EXPORT crowdnms-config)
 install(EXPORT crowdnms-config NAMESPACE crowdnms:: DESTINATION ${package})
 install(FILES ${PROJECT_BINARY_DIR}/crowdnms-config-version.cmake DESTINATION ${package})

@@ -16,7 +16,7 @@ from ._results import Detected, Merged, NMSResult
 from ._shapes import mask_nms, overlap_nms, pose_nms
 from ._threads import get_num_threads, set_num_threads
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Detected",
     "Merged",

@@ -7,6 +7,7 @@ import re
 from pathlib import Path
 
 import pytest
+from commands import run
 
 import crowdnms
 from crowdnms._options import METHODS
@@ -16,7 +17,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = [
     page
     for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
-    if "```python" in page.read_text()
+    if "```python" in page.read_text() and page.name != "tutorial.md"  # it has its own tests
 ]
 OPTIONAL = {"torch", "torchvision", "sahi", "supervision", "ultralytics"}
 
@@ -30,22 +31,7 @@ def test_examples_run(page, tmp_path, monkeypatch):
         assert main(["scenes", "scenes"]) == 0
     if "runs/tiny" in text:
         pytest.importorskip("timm")
-        assert (
-            main(
-                [
-                    "train",
-                    "scenes/train.odgt",
-                    "scenes",
-                    "--preset",
-                    "tiny",
-                    "--out",
-                    "runs/tiny",
-                    "--steps",
-                    "1",
-                ]
-            )
-            == 0
-        )
+        run("train scenes/train.odgt scenes --preset tiny --out runs/tiny --steps 1")
     for code in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
         needs = OPTIONAL & set(re.findall(r"\w+", code))
         missing = {name for name in needs if importlib.util.find_spec(name) is None}
@@ -88,5 +74,10 @@ def test_the_readme_describes_its_picture(capsys, tmp_path):
 
 def test_links_lead_somewhere():
     for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")):
-        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)", page.read_text()):
+            target = page.parent / file if file else page
+            assert target.exists(), f"{page.name} links to {file}"
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+                anchors = [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
+                assert anchor in anchors, f"{page.name} links to {file}#{anchor}"

@@ -60,7 +60,8 @@ def driver(build):
 
 def test_the_example_through_add_subdirectory_and_find_package(build, tmp_path):
     subprocess.run(["cmake", "--install", build, "--prefix", tmp_path / "prefix"], check=True)
-    lists = DOCS["cmake"].replace("add_subdirectory(crowdnms)", "find_package(crowdnms REQUIRED)")
+    earlier = "find_package(crowdnms 0.1 REQUIRED)"  # a later release serves it
+    lists = DOCS["cmake"].replace("add_subdirectory(crowdnms)", earlier)
     installed = build_example(tmp_path, lists, f"-DCMAKE_PREFIX_PATH={tmp_path / 'prefix'}")
     for folder in (build, installed):
         assert subprocess.check_output([folder / "example"], text=True) == DOCS["text"]

@@ -23,10 +23,13 @@ TO_UNIT = {
 }
 
 
-def write_detector(path, layout="yolov8", normalize="unit", facts=None, shares=False, free=False):
+def write_detector(
+    path, layout="yolov8", normalize="unit", facts=None, shares=False, free=False, copies=1
+):
     """An anchor's score is how far its box is filled with that colour, and with no other.
 
-    With `shares` its boxes are in 0..1, and with `free` its input has no fixed size.
+    With `shares` its boxes are in 0..1, and with `free` its input has no fixed size. Each anchor
+    comes in so many `copies`, as a real detector's boxes lie in tight piles.
     """
     rows, columns = np.indices((HEIGHT // 8, WIDTH // 8)).reshape(2, -1)
     boxes = np.stack([columns * 8, rows * 8, *np.full((2, len(rows)), SIDE)]).astype(float)
@@ -61,7 +64,8 @@ def write_detector(path, layout="yolov8", normalize="unit", facts=None, shares=F
         node("Reshape", ["clipped", "flat"], ["by_anchor"]),
         node("Pad", ["by_anchor", "padding"], ["by_class"]),
         node("Concat", ["anchors", "by_class"], ["joined"], axis=1),
-        node("Transpose", ["joined"], ["head"], perm=order),
+        node("Concat", ["joined"] * copies, ["piled"], axis=2),
+        node("Transpose", ["piled"], ["head"], perm=order),
     ]
     shape = [1, 3, "height", "width"] if free else [1, 3, HEIGHT, WIDTH]
     inputs = [helper.make_tensor_value_info("images", onnx.TensorProto.FLOAT, shape)]
