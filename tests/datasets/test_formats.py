@@ -135,6 +135,13 @@ def test_mot_results_of_several_sequences(names):
     assert found.boxes.tolist() == [[10, 20, 40, 70], [0, 0, 9, 9]]
 
 
+def test_the_first_row_of_mot_results_is_read_like_any_other():
+    write(HERE, {"a.txt": "1,-1,1.1E+01,21,30,50,0.5\n", "b.txt": "1,-1,n/a,21,30,50,0.5\n"})
+    assert read_detections("a.txt").boxes.tolist() == [[10, 20, 40, 70]]
+    with pytest.raises(ValueError, match="line 1: expected only numbers"):
+        read_detections("b.txt")
+
+
 def test_a_trackers_classes_are_read_and_an_empty_file_found_nobody():
     write(HERE, {"a.txt": "1,1,1,1,9,9,0.5,0,-1\n1,2,1,1,9,9,0.5,2,-1\n", "det.txt": ""})
     assert read_detections("a.txt").classes.tolist() == [0, 2]

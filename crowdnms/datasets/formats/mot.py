@@ -42,7 +42,9 @@ class _Sequence(NamedTuple):
 
 
 def has_rows(text: str) -> bool:
-    return bool(_HEADER.match(text) or re.match(r'\s*("?[-+.\de]+"?[,; \t]+){5}"?[-\d]', text))
+    """Only the frame need be a number, so that the reader can name a bad value."""
+    first_row = r'\s*"?[-+]?\d[-+.\deE]*"?([,; \t]+[^\s,;]+){5}'
+    return bool(_HEADER.match(text) or re.match(first_row, text))
 
 
 def _read_rows(path: Path, least: int) -> tuple[Array, Array]:
