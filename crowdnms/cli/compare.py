@@ -40,7 +40,7 @@ def add_to(commands: Any) -> None:
     add("--plot", type=Path, metavar="FILE", help="draw precision-recall and miss rate curves")
     add("--picture", type=Path, metavar="FILE", help="draw one image under each method")
     add("--picture-id", metavar="ID", help="its id; by default the image with the most people")
-    add("--confidence", type=float, help="the score from which to show found and false boxes")
+    add("--confidence", type=float, help="the score from which to show boxes, and the one to save")
     add_overwrite(parser)
 
 
@@ -79,12 +79,13 @@ def compare(arguments: argparse.Namespace) -> None:
     remarks = [
         report.missing_attributes(final, candidates, arguments.ablation),
         report.calls_to_paste(outcomes, goal, candidates, arguments.max_detections),
-        report.cancelling_errors(best, outcomes[best]) if best and shows_own else "",
+        report.cancelling_errors(best, outcomes[best]) if best and confidence is None else "",
         report.verdict(gaps, goal),
     ]
     if is_suppressed(candidates):
         remarks, best = [report.ALREADY_SUPPRESSED], None
-    if arguments.save and best:
+    refusal = _why_not_to_save(outcomes[best] if best else None) if arguments.save else ""
+    if arguments.save and best and not refusal:
         remarks.insert(-1, _save(arguments, best, outcomes[best], candidates))
     if arguments.json:
         print(json.dumps({name: json_ready(each.metrics) for name, each in final.items()}))
@@ -99,15 +100,26 @@ def compare(arguments: argparse.Namespace) -> None:
     if arguments.picture:
         image = labels.part(pictured, pictured + 1), candidates.part(pictured, pictured + 1)
         _draw_image(arguments, *image, final, confidence, background)
-    if arguments.save and not best:
-        raise ValueError(f"there is no verdict, so {arguments.save} was not written")
+    if refusal:
+        raise ValueError(f"{refusal}, so {arguments.save} was not written")
+
+
+def _why_not_to_save(best: Outcome | None) -> str:
+    if best is None:
+        return "there is no verdict"
+    matching = best.evaluation.matching
+    found, wanted = matching.counts_above(best.confidence)[0], matching.is_person.sum()
+    if found < wanted / 10:
+        return f"the boxes do not fit the labels: the best row finds {found:,} of {wanted:,}"
+    return ""
 
 
 def _save(arguments: argparse.Namespace, name: str, best: Outcome, candidates: Detections) -> str:
     """Returns a remark."""
     setting = best.for_counting(arguments.max_detections)
-    write_setting(arguments.save, setting.keywords())
-    remark = printable(f"Saved {name} to {arguments.save}, at confidence {best.confidence:.3g}.")
+    confidence = best.confidence if arguments.confidence is None else arguments.confidence
+    write_setting(arguments.save, setting.keywords() | {"score_threshold": confidence})
+    remark = printable(f"Saved {name} to {arguments.save}, at confidence {confidence:.3g}.")
     needs = " and ".join(setting.columns(candidates))
     return f"{remark} It needs each box's {needs} from the detector." if needs else remark
 

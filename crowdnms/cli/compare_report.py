@@ -78,7 +78,7 @@ def missing_attributes(
     lines = [f"{name} needs {Setting(name).lacks(candidates)}." for name in absent]
     if "ma" in outcomes and outcomes["ma"].setting.zero_attributes:
         needs = Setting("ma").lacks(candidates)
-        lines.append(f"ma ran with density=0, count=0; for more it needs {needs}.")
+        lines.append(f"ma ran with density=0, count=0; for more it needs each box's {needs}.")
     if wants_ablation and (needs := Setting("ma").lacks(candidates)):
         lines.append(f"--ablation needs {needs}, so its rows are left out.")
     return "\n".join(lines)

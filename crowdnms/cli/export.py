@@ -78,7 +78,8 @@ def export(arguments: argparse.Namespace) -> None:
     path, (options, sources) = arguments.model, _read_keywords(arguments)
     check_outputs([arguments.out], [path, arguments.setting], arguments.overwrite)
     with noting_reads() as model_files:
-        model = models.read_model(path)
+        advice = "" if path.suffix.lower() == ".onnx" else ", so export it to one first"
+        model = models.read_model(path, f"cannot be read as an ONNX model{advice}")
     check_outputs([arguments.out], model_files, arguments.overwrite)  # its external data too
     if models.is_exported(model):
         raise ValueError(f"{path} already ends in NMS; name the model it was made from")

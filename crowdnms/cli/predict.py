@@ -45,7 +45,7 @@ def predict(arguments: argparse.Namespace) -> None:
     if arguments.candidates and arguments.candidates.suffix.lower() != ".npz":
         raise ValueError(f"--candidates must name an .npz file, got {arguments.candidates}")
     if arguments.confidence is not None:
-        real_number("--confidence", arguments.confidence)
+        real_number("--confidence", arguments.confidence, 0, 1)
     if arguments.images.suffix.lower() in VIDEO_SUFFIXES and not arguments.images.is_dir():
         from .predict_video import predict_video
 

@@ -20,6 +20,7 @@ from ..datasets.image_files import find_images
 from ..datasets.names import ids_of_files
 from ..evaluation import Detections, read_labels, write_candidates, write_results
 from ..evaluation.comparing.comparison import notify_of_cap
+from .common import how_many
 from .predict_models import is_onnx, open_model
 from .predict_people import Finder
 
@@ -79,7 +80,7 @@ def predict_images(arguments: argparse.Namespace) -> None:
         raise ValueError(
             f"skipped {len(faults):,} of {len(paths):,} images, and did the rest. {faults[0]}"
         )
-    print(f"{total:,} {finder.noun} {finder.counted} in {len(paths):,} images")
+    print(f"{total:,} {finder.noun} {finder.counted} in {how_many(len(paths), 'image')}")
 
 
 def _list_images(

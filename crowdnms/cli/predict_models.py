@@ -76,8 +76,8 @@ def _open_onnx(arguments: argparse.Namespace) -> Model:
     has_nms, metadata = models.is_exported(model), models.metadata_of(model)
     if has_nms:  # the first exports have no such keys, and were all of centred layouts
         layout = one_of("layout", layout or metadata.get("crowdnms_layout", "yolov8"), LAYOUTS)
-        normalize = normalize or metadata.get("crowdnms_normalize", LAYOUTS[layout].normalize)
-        one_of("normalize", normalize, NORMALIZATIONS)
+        if normalize := normalize or metadata.get("crowdnms_normalize"):
+            one_of("normalize", normalize, NORMALIZATIONS)
     else:
         layout = trial.choose_layout(path, model, layout, arguments.num_classes)
     providers = running.choose_providers(arguments.device)
@@ -89,6 +89,11 @@ def _open_onnx(arguments: argparse.Namespace) -> Model:
         box_format = arguments.box_format or "cxcywh"
         head = tried.find_head(layout, box_format, arguments.head, arguments.num_classes)
     detector = running.OnnxDetector(path, tried, head, layout, normalize, arguments.category)
+    if layout == "yolox" and not normalize:  # both kinds are common, and the file does not tell
+        notify(
+            "taking --normalize none, as for a stock YOLOX; ByteTrack's models find false people "
+            "unless they get --normalize imagenet"
+        )
     return Model(
         lambda image, floor, _: detector.candidates(image, floor),
         images_at_once=models.RUNS_AT_ONCE,

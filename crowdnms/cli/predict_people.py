@@ -47,8 +47,11 @@ class Finder:
     @property
     def counted(self) -> str:
         """An exported model has a threshold of its own."""
-        is_its_own = self.model.has_nms and not self.confidence
-        return "above the model's threshold" if is_its_own else f"above {self.confidence}"
+        if not self.model.has_nms:
+            return f"above {self.confidence}"
+        return "above the model's threshold" + (
+            f" and {self.confidence}" if self.confidence else ""
+        )
 
     def find_in(
         self, images: Iterable[tuple[Item, Any]]

@@ -17,6 +17,7 @@ from .._io.notices import notify, progress_bar
 from .._io.outputs import check_outputs, growing
 from .._io.video import Frame, Video, VideoWriter
 from ..evaluation import Detections, write_candidates
+from .common import how_many
 from .predict_models import open_model
 from .predict_people import Finder
 
@@ -113,5 +114,5 @@ def predict_video(arguments: argparse.Namespace) -> None:
         raise ValueError(f"{source}: {'; '.join(video.faults)}. Did {frame.number:,} frames")
     print(
         f"{total / frame.number:,.1f} {finder.noun} a frame {finder.counted}, "
-        f"and at most {most:,}, in {frame.number:,} frames"
+        f"and at most {most:,}, in {how_many(frame.number, 'frame')}"
     )

@@ -2,13 +2,14 @@
 
 import argparse
 import math
+import warnings
 from pathlib import Path
 
 import numpy as np
 
 from .. import evaluation
 from .._io.files import naming
-from .._io.notices import notify
+from .._io.notices import Notice, notify
 from ..datasets.reading import LABEL_FORMATS, RESULT_FORMATS
 from ..evaluation import Detections, Labels
 from ..evaluation.metrics import METRICS
@@ -62,13 +63,11 @@ def _class_map(text: str) -> dict[str, str] | str:
 def read_files(arguments: argparse.Namespace) -> tuple[Labels, Detections]:
     """The labels, and the detections aligned to them."""
     category = arguments.category
-    labels = evaluation.read_labels(
-        arguments.labels,
-        category,
-        arguments.protocol,
-        split=arguments.split,
-        images=arguments.images,
-    )
+    with warnings.catch_warnings():
+        if arguments.labelled_only:
+            warnings.filterwarnings("ignore", ".*the others count as empty", Notice)
+        options = {"split": arguments.split, "images": arguments.images}
+        labels = evaluation.read_labels(arguments.labels, category, arguments.protocol, **options)
     if labels.ignore.all():
         raise ValueError(f"{arguments.labels}: holds no people to find")
     # A number that is not one of the labels' classes is the detector's.
@@ -78,6 +77,7 @@ def read_files(arguments: argparse.Namespace) -> tuple[Labels, Detections]:
     )
     if detections.are_shares:
         _add_sizes(labels, labels.ids, arguments.images)
+    images = max(len(labels.ids), len(detections.ids))
     with naming(arguments.detections):
         if arguments.labelled_only:
             detections = detections.among(labels, arguments.match_by)
@@ -85,6 +85,8 @@ def read_files(arguments: argparse.Namespace) -> tuple[Labels, Detections]:
     labelled = np.unique(labels.image)
     if arguments.labelled_only:
         labels, detections = labels.only(labelled), detections.only(labelled)
+        if len(labelled) < images:
+            notify(f"scoring the {len(labelled):,} of {images:,} images that have a label")
     elif arguments.labelled_only is None and _seems_partly_labelled(labels, detections):
         raise ValueError(
             f"{arguments.labels}: only {len(labelled):,} of its {len(labels.ids):,} images have a "

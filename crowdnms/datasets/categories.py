@@ -36,7 +36,9 @@ class Categories:
         return next(fits, None)
 
     def listed(self) -> str:
-        return ", ".join(repr(self.title(n)) for n in itertools.islice(self.names, 20))
+        shown = [repr(self.title(n)) for n in itertools.islice(self.names, 20)]
+        more = len(self.names) - len(shown)
+        return ", ".join(shown) + (f" and {more:,} more" if more else "")
 
     def choose(self, wanted: object, used: Collection[int], usual: str = "person") -> "Categories":
         """Settle on `wanted`, or by default on the only class, else on the `usual` one."""

@@ -149,6 +149,10 @@ def _ambiguous(image: str, by_id: str, by_name: str) -> ValueError:
     )
 
 
+def _ends_in(file_name: str, number: str) -> bool:
+    return bool(re.search(rf"(?<!\d)0*{_unpadded(number)}$", _parse(file_name).stem))
+
+
 def find_known(
     ids: Sequence[str],
     known: Sequence[str],
@@ -167,6 +171,15 @@ def find_known(
         return list(by_id if match_by == "id" else by_name)
     if list(namings[:1]) == [known]:  # the labels' ids are their names
         return list(by_name if len(by_name) >= len(by_id) else by_id)
+    if not (files or by_name) and len(by_id) < len(ids):
+        # Serial numbers fit any video's first frames, so a fit of some ids alone proves nothing.
+        for n, fit in by_id.items():
+            if ids[n].isdecimal() and not _ends_in(namings[0][fit[0]], ids[n]):
+                raise ValueError(
+                    f"image {ids[n]!r} has the id of the labels' {namings[0][fit[0]]!r}, but not "
+                    "its name. If they are the same, give --match-by id. If not, name the labelled "
+                    f"images as the results do, such as {ids[n]}.jpg, and give --match-by name"
+                )
     if files or not by_id or not by_name or by_id == by_name:
         return list(by_name if files else by_name or by_id)
     n = next(n for n in (*by_id, *by_name) if by_id.get(n) != by_name.get(n))

@@ -25,7 +25,7 @@ _USUAL_SIDE = 640
 RUNS_AT_ONCE = 2  # one keeps the processor or GPU busy while the other prepares its image
 
 
-def read_model(path: Path, failure: str = "cannot be read as an ONNX model") -> ModelProto:
+def read_model(path: Path, failure: str = "cannot be read") -> ModelProto:
     """With its external data, which then becomes part of it."""
     try:
         model = onnx.load(as_input(path), format="protobuf", load_external_data=False)

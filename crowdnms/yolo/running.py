@@ -12,7 +12,7 @@ from PIL import Image
 from .._arrays import Array
 from .._geometry import to_xyxy
 from .._io.notices import notify
-from ..datasets.categories import Categories
+from ..datasets.categories import Categories, means_people
 from .heads import LAYOUTS, NORMALIZATIONS, Head
 from .models import class_names, image_size, metadata_of
 from .trial import Trial
@@ -121,6 +121,8 @@ def _choose_class(path: Path, names: list[str], count: int, category: str | None
             return known.choose(category, ()).chosen or 0
         except ValueError as error:
             raise ValueError(f"{path} {error}") from None
+    if count == 1 and category and means_people(category):
+        return 0
     if category is None:
         if count > 1:
             notify(f"{path} names none of its {count} classes; counting class 0 (see --category)")

@@ -63,7 +63,7 @@ class Trial:
             raise ValueError(f"{wrong} is {found}, with no room for {max(head.classes, 1)} scores")
         if channels > anchors and classes is None and given != spare:
             raise ValueError(
-                f"{wrong} is {found}, with more channels than anchors. Try the other layout, or "
+                f"{wrong} is {found}, with more channels than anchors. Try another layout, or "
                 "confirm this one with --num-classes"
             )
         scores = head.by_anchor(raw)[..., 4 : head.class_channels.stop]
@@ -110,5 +110,8 @@ def choose_layout(path: Path, model: ModelProto, layout: str | None, classes: in
         raise ValueError(f"{path} is a {task} model, so it needs --num-classes")
     if not (layout or is_ultralytics):
         choices = "; ".join(f"{name} for {each.shape}" for name, each in LAYOUTS.items())
-        raise ValueError(f"{path} does not say what its output means. Give --layout: {choices}")
+        raise ValueError(
+            f"{path} does not say what its output means. Give --layout: {choices}. "
+            "ByteTrack's YOLOX also needs --normalize imagenet"
+        )
     return layout or "yolov8"

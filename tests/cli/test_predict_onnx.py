@@ -79,8 +79,15 @@ def test_metadata_gives_the_layout_the_size_and_the_names(shares):
 def test_a_run_that_finds_nobody_suggests_normalize():
     write_detector("raw.onnx", "yolox", "none")
     command = "predict raw.onnx a.png --layout yolox"
-    assert "--normalize" not in run_with_notes(command)[1]
+    assert "--normalize" not in run_with_notes(f"{command} --normalize none")[1]
     assert "--normalize unit; try" in run_with_notes(f"{command} --normalize unit")[1]
+
+
+def test_a_yolox_is_told_which_pixels_it_gets_by_default():
+    write_detector("raw.onnx", "yolox", "none")
+    run("export raw.onnx --layout yolox --nms soft --out whole.onnx")
+    for words in ("raw.onnx a.png --layout yolox", "whole.onnx a.png"):
+        assert "taking --normalize none" in run_with_notes(f"predict {words}")[1]
 
 
 def test_refusals_name_their_cause():
@@ -99,6 +106,7 @@ def test_refusals_name_their_cause():
         "decoded.onnx --layout yolox": "anchors at strides 8, 16 and 32",
         "yolox.onnx --layout yolov5": "needs --layout yolox",
         "raw.onnx --nms noh": "needs each box's density and nearby",
+        "raw.onnx --confidence 30": "--confidence must be in [0, 1]",
         "raw.onnx --proposals 5": "is for a checkpoint",
         "raw.onnx --device mps": "cpu, cuda or cuda:N",
         "whole.onnx --nms greedy": "has its NMS within it",

@@ -234,7 +234,7 @@ def test_sound_that_outlasts_the_pictures_is_no_damage(finder):
         container.mux([*sound.encode(silence), *sound.encode(None)])
         container.mux([*film.encode(av.VideoFrame.from_image(*walk(1))), *film.encode(None)])
     Path("a.mkv").write_bytes(Path("a.mkv").read_bytes().replace(b"cafe", b"caf\xe9"))  # Latin-1
-    assert run("predict run a.mkv").endswith("in 1 frames\n")
+    assert run("predict run a.mkv").endswith("in 1 frame\n")
 
 
 @pytest.mark.parametrize("name", ["a.mp4", "a.mkv", "a.avi"])

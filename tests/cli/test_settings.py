@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from commands import run
+from commands import run, run_with_notes
 from numpy.testing import assert_allclose
 
 import crowdnms
@@ -99,8 +99,52 @@ def test_a_few_labelled_frames_are_scored_by_the_option_that_the_error_names(has
     run("predict raw.onnx a.mp4 --candidates a.npz")
     for command in ("evaluate", "compare"):
         assert "--labelled-only" in run(f"{command} set/gt/gt.txt a.npz", 1)
-    printed = run("compare set/gt/gt.txt a.npz --labelled-only")
+    printed, notes = run_with_notes("compare set/gt/gt.txt a.npz --labelled-only")
+    assert notes == "note: scoring the 13 of 40 images that have a label\n"
     assert printed.startswith("13 images.")
     assert f"with {sum(counts[1::3])} to find" in printed
     if has_length:
         assert run("compare set/gt/gt.txt a.npz --no-labelled-only").startswith("40 images.")
+
+
+def test_a_frame_with_only_an_ignore_region_is_scored_as_empty():
+    write_footage("a.mp4", "gt.txt", 2, [1])
+    run("predict raw.onnx a.mp4 --candidates a.npz")
+    assert run("compare gt.txt a.npz --labelled-only").startswith("1 image")
+    Path("gt.txt").write_text(Path("gt.txt").read_text() + "2,1,1,1,1,1,0,1,1\n")
+    printed = run("compare gt.txt a.npz --labelled-only")
+    assert (printed.startswith("2 images"), "with 2 to find" in printed) == (True, True)
+
+
+def test_serial_ids_are_not_taken_for_a_videos_first_frames():
+    write_footage("a.mp4", "gt.txt")
+    run("predict raw.onnx a.mp4 --candidates a.npz")
+    rows = np.loadtxt("gt.txt", delimiter=",", dtype=int).tolist()
+
+    def write_labels(pattern):
+        images = [{"id": n + 1, "file_name": pattern.format(3 * n + 2)} for n in range(13)]
+        boxes = [
+            {"id": n, "image_id": (frame + 1) // 3, "category_id": 1, "bbox": [x - 1, y - 1, w, h]}
+            for n, (frame, _, x, y, w, h, *_) in enumerate(rows)
+        ]
+        categories = [{"id": 1, "name": "person"}]
+        labels = {"images": images, "annotations": boxes, "categories": categories}
+        Path("coco.json").write_text(json.dumps(labels))
+
+    command = "evaluate coco.json a.npz --labelled-only --json"
+    for pattern in ("frame_{:06d}.jpg", "{:06d}.jpg"):
+        write_labels(pattern)
+        assert "--match-by name" in run(command, 1)
+    assert run(f"{command} --match-by name") == run(command.replace("coco.json", "gt.txt"))
+
+
+def test_a_given_confidence_is_saved_and_boxes_that_miss_the_labels_save_nothing():
+    write_detector("raw.onnx", facts=ULTRALYTICS, copies=2)
+    write_footage("a.mp4", "gt.txt")
+    run("predict raw.onnx a.mp4 --candidates a.npz")
+    run("compare gt.txt a.npz --labelled-only --confidence 0.4 --save a.json")
+    assert json.loads(Path("a.json").read_text())["score_threshold"] == 0.4
+    rows = np.loadtxt("gt.txt", delimiter=",", dtype=int)
+    np.savetxt("gt.txt", rows * [1, 1, 1, 1, 3, 3, 1, 1, 1], "%d", ",")
+    _, message = run_with_notes("compare gt.txt a.npz --labelled-only --save b.json", 1)
+    assert ("do not fit the labels" in message, Path("b.json").exists()) == (True, False)

@@ -136,10 +136,7 @@ def _read_sequence(path: Path) -> _Sequence:
     present = {int(each.stem): each.name for each in images if each.stem.isdecimal()}
     last = length or max(last, min(max(present, default=0), len(present)))
     if (labelled := len(np.unique(table[:, 0]))) < 0.9 * last:
-        notify(
-            f"{path} labels {labelled:,} of {last:,} frames; the others count as empty, "
-            "unless --labelled-only leaves them out"
-        )
+        notify(f"{path} labels {labelled:,} of {last:,} frames; the others count as empty")
     files = [f"{frames}/{present.get(n, f'{n:06d}{suffix}')}" for n in range(1, last + 1)]
     return _Sequence(folder if home.name == "gt" or size else None, files, size, table, names)
 
