@@ -144,7 +144,7 @@ class VideoWriter:
         options = {"movflags": "frag_keyframe+empty_moov+default_base_moof", "flush_packets": "1"}
         self._container = av.open(file, "w", format="mp4", container_options=options)
         # With "zerolatency" the encoder holds no frames back.
-        options = {"preset": "veryfast", "tune": "zerolatency", "crf": "21", "g": "30"}
+        options = {"preset": "superfast", "tune": "zerolatency", "crf": "21", "g": "30"}
         self._stream: Any = self._container.add_stream("libx264", like.rate, options=options)
         codec = self._stream.codec_context
         width, height = (side + side % 2 for side in like.size)  # as players need
