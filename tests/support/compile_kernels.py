@@ -20,6 +20,7 @@ import torch
 import triton
 from problems import make_problem
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import get_ptxas
 
 import crowdnms
 from crowdnms._inputs import Columns
@@ -110,13 +111,9 @@ def registers_and_spills(kernel):
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "k.ptx").write_text(kernel.asm["ptx"])
             arch = re.search(r"\.target (\w+)", kernel.asm["ptx"])[1]
-            command = [
-                triton.knobs.nvidia.ptxas.path,
-                "-v",
-                "--fmad=false",
-                f"-arch={arch}",
-                "k.ptx",
-            ]
+            # Triton's own choice. Before 3.6 it has only one.
+            wanted = () if triton.__version__.startswith("3.5") else (kernel.metadata.target.arch,)
+            command = [get_ptxas(*wanted).path, "-v", "--fmad=false", f"-arch={arch}", "k.ptx"]
             text = subprocess.run(
                 command, cwd=folder, capture_output=True, text=True, check=True
             ).stderr
