@@ -11,7 +11,7 @@ from typing import Any, Literal
 from ._arrays import Like, Lists, Numbers
 from ._dispatch import run
 from ._inputs import Columns, refuse_batch
-from ._options import DEFAULT_SIGMA, METHODS, Setting
+from ._options import DEFAULT_SIGMA, METHODS, Setting, keywords_of
 from ._results import NMSResult
 
 Backend = Literal["cpp", "triton", "reference"] | None
@@ -228,8 +228,7 @@ FUNCTIONS: dict[str, Callable[..., NMSResult[Any]]] = {
 }
 DEFAULTS = {
     method: {
-        name: inspect.signature(function).parameters[name].default
-        for name in METHODS[method].keywords
+        name: inspect.signature(function).parameters[name].default for name in keywords_of(method)
     }
     for method, function in FUNCTIONS.items()
 }

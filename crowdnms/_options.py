@@ -25,7 +25,7 @@ _SHARED_OPTIONS = (
     "backend",
     "check_values",
 )
-# A method's name, then the values of its `keywords`, unchecked. A dictionary would take as long to
+# A method's name, then the values of its options, unchecked. A dictionary would take as long to
 # build and look up as the NMS of a quiet frame.
 Setting = tuple[Any, ...]
 
@@ -37,11 +37,11 @@ class Method(NamedTuple):
     # Its own options but `decay`. Saved exports hold them in this order, so add only at the end.
     options: tuple[str, ...]
 
-    @property
-    def keywords(self) -> tuple[str, ...]:
-        """All its options, in the order of a `Setting`."""
-        own = (*self.options, "decay") if "sigma" in self.options else self.options
-        return _SHARED_OPTIONS + own
+
+def keywords_of(method: str) -> tuple[str, ...]:
+    """All its options, in the order of a `Setting`. torch 2.8 could not trace it as a property."""
+    own = WITH_DROP_IN[method].options
+    return _SHARED_OPTIONS + ((*own, "decay") if "sigma" in own else own)
 
 
 METHODS = {
@@ -171,7 +171,7 @@ def check_sigma_is_read(decay: Any, sigma: Any) -> None:
 
 
 def name_options(setting: Setting) -> dict[str, Any]:
-    return dict(zip(WITH_DROP_IN[setting[0]].keywords, setting[1:], strict=True))
+    return dict(zip(keywords_of(setting[0]), setting[1:], strict=True))
 
 
 def check_setting(setting: Setting) -> Options:
