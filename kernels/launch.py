@@ -55,6 +55,11 @@ class Job:
     def is_rotated(self) -> bool:
         return self.columns.angles is not None
 
+    @property
+    def is_rotated_double(self) -> bool:
+        """Such a call takes half as many boxes at a time, or it would run out of registers."""
+        return self.dtype is torch.float64 and self.columns.angles is not None
+
 
 def _launch(kernel: Any, size: int, block: int, images: int, warps: int, arguments: Any) -> None:
     """One program for each `block` of each image, and at least one."""
@@ -97,14 +102,15 @@ def _link(job: Job, max_neighbours: int, hulls: Tensor | None = None) -> Tensor:
     angle_image, angle_row, _ = _strides(angles, is_batch)
     words = work.words_for(job.images, size, max_neighbours, job.dtype)
     memory = boxes.new_empty(words, dtype=torch.int32)
+    rows = tuning.rows // 2 if job.is_rotated_double else tuning.rows
     arguments = (
         boxes, box_image, box_row, box_side, box_class, scores, score_image, score_row, score_class,
         density, density_image, density_row, extra, extra_image, extra_row, extra_side,
         classes, class_image, class_row, angles, angle_image, angle_row, thresholds,
         job.picks, job.class_bits, job.label_mask, hulls, memory,
-        size, max_neighbours, job.dtype is torch.float64, tuning.rows, tuning.scan, tuning.fan,
+        size, max_neighbours, job.dtype is torch.float64, rows, tuning.scan, tuning.fan,
     )  # fmt: skip
-    _launch(link, size, tuning.rows, job.images, _WARPS, arguments + job.rule)
+    _launch(link, size, rows, job.images, _WARPS, arguments + job.rule)
     return memory
 
 
@@ -139,6 +145,8 @@ def _suppress_part(job: Job, max_neighbours: int, outputs: Outputs) -> Tensor:
     sweeps, budget = tuning.sweeps_for(rule, images, job.likely, limit)
     chunk = tuning.chunk // 2 if is_double else tuning.chunk  # or it would run out of registers
     is_rotated = job.is_rotated
+    if job.is_rotated_double:
+        chunk = max(chunk // 2, 1)
     arguments: tuple[Any, ...]
     for number in range(sweeps):
         arguments = (
