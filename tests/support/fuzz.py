@@ -123,7 +123,7 @@ def fuzz_functions(random, _):
     assert (result is None) == (expected is None), "the backends disagree on what is bad"
     if result is not None and result.indices.ndim == 1:
         cast, _ = problem.prepared()  # the reference takes arrays of one dtype
-        columns = [column for column in cast[:-1] if column is not None]
+        columns = [column for column in cast[:5] if column is not None]
         options = problem.options | {"classes": cast.classes}
         assert_right(Problem(problem.method, columns, options), result)
     boxes, scores = problem.columns[:2]
