@@ -13,8 +13,8 @@ from PIL import Image
 from crowdnms import greedy_nms
 from crowdnms._arrays import Array
 from crowdnms._io.files import PathLike
-from crowdnms._io.images import open_image
-from crowdnms._io.notices import notify, progress_bar
+from crowdnms._io.images import open_image, open_readable
+from crowdnms._io.notices import notify
 from crowdnms._io.pixels import as_rgb
 from crowdnms._methods import FUNCTIONS
 from crowdnms._options import METHODS, one_of
@@ -109,25 +109,13 @@ class Detector:
         # The attributes are ratios, which resizing leaves as they are.
         return arrays | {"boxes": (arrays["boxes"] / factors).astype(np.float32)}
 
-    def candidates_of_files(
-        self, paths: Mapping[str, Path], progress: bool = False, faults: list[str] | None = None
-    ) -> Detections:
+    def candidates_of_files(self, paths: Mapping[str, Path], faults: list[str]) -> Detections:
         """The candidates of many files, given by image id, ready for `evaluation.compare`.
 
-        With a list for `faults`, an unreadable file is noted there and skipped, not an error.
+        An unreadable file is noted in `faults`, and skipped.
         """
         images, sizes = {}, {}
-        for image_id, path in progress_bar(
-            "detecting", len(paths), progress, iterable=paths.items()
-        ):
-            try:
-                image = open_image(path)
-            except ValueError as error:
-                if faults is None:
-                    raise
-                faults.append(str(error))
-                notify(f"skipped {error}")
-                continue
+        for image_id, image in open_readable(paths, faults):
             images[image_id], sizes[image_id] = self.candidates(image), image.size
         if paths and not images:
             raise ValueError("none of the images can be read")

@@ -2,9 +2,7 @@
 
 import argparse
 import contextlib
-from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 from .._io.files import (
     DRAWING_SUFFIX,
@@ -13,8 +11,8 @@ from .._io.files import (
     notify_of_other_files,
     noting_reads,
 )
-from .._io.images import draw_people, open_image
-from .._io.notices import notify, printable, progress_bar
+from .._io.images import draw_people, open_readable
+from .._io.notices import printable, progress_bar
 from .._io.outputs import check_outputs, replacing
 from ..datasets.image_files import find_images
 from ..datasets.names import ids_of_files
@@ -47,7 +45,8 @@ def predict_images(arguments: argparse.Namespace) -> None:
 
     faults: list[str] = []
     candidates, kept, sizes, total, capped = {}, {}, {}, 0, 0
-    with contextlib.closing(finder.find_in(_read(paths, faults))) as images:
+    readable = (((name, image), image) for name, image in open_readable(paths, faults))
+    with contextlib.closing(finder.find_in(readable)) as images:
         for (name, image), found in progress_bar("detecting", len(paths), True, iterable=images):
             sizes[name] = image.size
             kept[name] = {"boxes": found.boxes, "scores": found.scores}
@@ -103,15 +102,3 @@ def _list_images(
         raise ValueError(f"found no images in {arguments.only or folder}")
     names = {image: name_within(folder, path) for image, path in paths.items()}
     return paths, names | labelled_names, category  # an id alone could mean another image
-
-
-def _read(paths: Mapping[str, Path], faults: list[str]) -> Iterator[tuple[tuple[str, Any], Any]]:
-    """The readable images, for `find_in`. The others are noted in `faults`."""
-    for name, path in paths.items():
-        try:
-            image = open_image(path)
-        except ValueError as error:
-            faults.append(str(error))
-            notify(f"skipped {error}")
-            continue
-        yield (name, image), image
