@@ -33,7 +33,7 @@ def test_examples_run(page, tmp_path, monkeypatch):
         pytest.importorskip("timm")
         run("train scenes/train.odgt scenes --preset tiny --out runs/tiny --steps 1")
     for code in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
-        needs = OPTIONAL & set(re.findall(r"\w+", code))
+        needs = OPTIONAL & set(re.findall(r"\w+", re.sub(r"#.*", "", code)))
         missing = {name for name in needs if importlib.util.find_spec(name) is None}
         absent |= missing
         if not missing:
